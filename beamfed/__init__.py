@@ -1,0 +1,1 @@
+"""Federated learning and analytics on Apache Beam."""

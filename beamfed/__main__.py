@@ -1,0 +1,3 @@
+from beamfed.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `beamfed` command: parsing and printing around the public API."""

@@ -1,0 +1,90 @@
+"""What all commands share: Beam's flags, `--json`, and tables."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+class BeamCommand(click.Command):
+    """A command that passes flags it does not know to Beam, as the argument `beam_flags`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [p for p in self.get_params(ctx) if isinstance(p, click.Option)]
+        known = {name: p for p in options for name in (*p.opts, *p.secondary_opts)}
+        ours: list[str] = []
+        beam_flags: list[str] = []
+        pending = list(args)
+        while pending:
+            word = pending.pop(0)
+            name, has_value = word.split("=")[0], "=" in word
+            if name in known:
+                into, takes_value = ours, not known[name].is_flag
+            elif word.startswith("--"):
+                into, takes_value = beam_flags, not (pending or ["--"])[0].startswith("--")
+            else:
+                into, takes_value = ours, False
+            into.append(word)
+            if takes_value and not has_value and pending:
+                into.append(pending.pop(0))
+        if beam_flags:
+            from beamfed.runners.options import parse_flags
+
+            parse_flags(beam_flags, known)
+        rest = super().parse_args(ctx, ours)
+        ctx.params["beam_flags"] = beam_flags
+        return rest
+
+
+def options(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Several click options as one decorator, listed in help in the order given."""
+
+    def decorate(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def example(*lines: str) -> str:
+    """A help epilog whose lines click does not rewrap."""
+    return "\b\nExample:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def print_json(result: dict[str, Any]) -> None:
+    click.echo(json.dumps(_finite(result), allow_nan=False))
+
+
+def print_table(rows: Iterable[Sequence[object]], *, err: bool = False) -> None:
+    cells = [[show(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        click.echo(f"  {line}".rstrip(), err=err)
+
+
+def show(value: object) -> str:
+    """A value for a terminal. Control characters in the data's text are shown, not obeyed."""
+    if isinstance(value, float):
+        return f"{value:.4g}" if abs(value) < 1e4 else f"{value:,.0f}"
+    if isinstance(value, int) and not isinstance(value, bool):
+        return f"{value:,}"
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity: NaN becomes null, and an infinity a string."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else json.dumps(value)
+    return value

@@ -1,0 +1,163 @@
+"""Reading the client store: TFRecord shards, an index for each, and a manifest written last.
+
+Clients are numbered through the shards in order. A read touches only the index entries and the
+records of the clients that it asks for.
+"""
+
+import functools
+import hashlib
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from beamfed.errors import InputError, check_format_version, suggest
+from beamfed.protos import store_pb2 as pb
+from beamfed.records import files, tfrecord
+from beamfed.records.tensors import STRING, Array, DType, dtype_from_code
+
+FORMAT_VERSION = 1
+MANIFEST = "store.tfrecord"
+INDEX_ENTRY = struct.Struct("<QQQ")  # a client's offset, bytes and rows
+_ENTRIES_A_READ = 512  # below this span, one read of the index beats one for each client
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]  # of one row
+    is_date: bool
+    summary: pb.ColumnSummary
+
+
+@dataclass(frozen=True)
+class Clients:
+    """Some clients' rows, end to end in one array for each column. The arrays may be read-only."""
+
+    ids: list[str]
+    sizes: list[int]
+    columns: dict[str, Array]
+
+    def __iter__(self) -> Iterator[tuple[str, dict[str, Array]]]:
+        ends = itertools.accumulate(self.sizes)
+        for client, size, end in zip(self.ids, self.sizes, ends, strict=True):
+            yield client, {name: rows[end - size : end] for name, rows in self.columns.items()}
+
+
+def is_store(path: files.PathLike) -> bool:
+    return files.exists(files.join(files.absolute(path), MANIFEST))
+
+
+class Store:
+    """A partitioned data set. `store.read([3, 7])` gives the rows of two of its clients."""
+
+    def __init__(self, path: files.PathLike) -> None:
+        self.path = files.absolute(path)
+        if not is_store(self.path):
+            raise InputError(f"{path} is not a client store. Make one with `beamfed partition`.")
+        self.manifest = tfrecord.read_message(pb.StoreManifest, files.join(self.path, MANIFEST))
+        check_format_version(f"The store {path}", self.manifest.format_version, FORMAT_VERSION)
+        self.columns = {
+            c.name: Column(c.name, dtype_from_code(c.dtype), tuple(c.shape), c.is_date, c.summary)
+            for c in self.manifest.columns
+        }
+        self._starts = np.cumsum([0, *(shard.clients for shard in self.manifest.shards)])
+        self.clients = int(self._starts[-1])
+        self.examples = sum(shard.examples for shard in self.manifest.shards)
+
+    def __repr__(self) -> str:
+        return f"Store({self.path!r}, clients={self.clients}, examples={self.examples})"
+
+    def __reduce__(self) -> tuple[type["Store"], tuple[str]]:
+        # A job graph carries the path alone, whatever the population.
+        return Store, (self.path,)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for stores of the same columns, clients and rows."""
+        schema = [(c.name, c.dtype, list(c.shape)) for c in self.manifest.columns]
+        digests = b"".join(shard.sha256 for shard in self.manifest.shards)
+        return hashlib.sha256(repr(schema).encode() + digests).hexdigest()
+
+    def column(self, name: str) -> Column:
+        if name not in self.columns:
+            raise InputError(
+                f"There is no column '{name}'.{suggest(name, self.columns)} "
+                f"The columns are: {', '.join(itertools.islice(self.columns, 30))}."
+            )
+        return self.columns[name]
+
+    def sizes(self, positions: Sequence[int] | Array) -> list[int]:
+        """The number of rows of each of these clients, from the index alone."""
+        return [rows for _, entries in self._locate(positions) for _, _, rows in entries]
+
+    def read(self, positions: Sequence[int] | Array, names: Sequence[str] | None = None) -> Clients:
+        """These clients in the order given, which is quickest when it ascends."""
+        ids, sizes, records = [], [], []
+        for shard, entries in self._locate(positions):
+            path = files.join(self.path, f"{shard.name}.tfrecord")
+            with files.open_ranges(_present(path, shard.bytes)) as read:
+                for offset, length, rows in entries:
+                    block = read(min(length, shard.bytes), min(offset, shard.bytes))
+                    parts = [
+                        tfrecord.parse(pb.ClientRecord, payload, path)
+                        for payload in tfrecord.split_records(block, path, offset)
+                    ]
+                    if not parts or sum(part.rows for part in parts) != rows:
+                        raise tfrecord.DamagedFileError(path, "it disagrees with its index")
+                    ids.append(parts[0].client)
+                    sizes.append(rows)
+                    records += parts
+        wanted = map(self.column, self.columns if names is None else names)
+        slots = {name: slot for slot, name in enumerate(self.columns)}
+        return Clients(ids, sizes, {c.name: _decode(c, slots[c.name], records) for c in wanted})
+
+    def _locate(
+        self, positions: Sequence[int] | Array
+    ) -> Iterator[tuple[pb.Shard, list[tuple[int, ...]]]]:
+        """The index entries of each run of positions that lie in one shard."""
+        wanted = np.asarray(positions, np.int64)
+        if wanted.size and not 0 <= wanted.min() <= wanted.max() < self.clients:
+            raise IndexError(f"The store's clients are numbered 0 to {self.clients - 1}.")
+        shards = np.searchsorted(self._starts, wanted, side="right") - 1
+        pairs = zip(shards.tolist(), (wanted - self._starts[shards]).tolist(), strict=True)
+        width = INDEX_ENTRY.size
+        for number, run in itertools.groupby(pairs, key=lambda pair: pair[0]):
+            shard, slots = self.manifest.shards[number], [slot for _, slot in run]
+            path = files.join(self.path, f"{shard.name}.index")
+            low, span = min(slots), max(slots) - min(slots) + 1
+            with files.open_ranges(_present(path, shard.clients * width)) as read:
+                if span <= _ENTRIES_A_READ * len(slots):
+                    block = read(span * width, low * width)
+                    entries = [INDEX_ENTRY.unpack_from(block, (s - low) * width) for s in slots]
+                else:
+                    entries = [INDEX_ENTRY.unpack(read(width, s * width)) for s in slots]
+            yield shard, entries
+
+
+def _present(path: str, expected: int) -> str:
+    """Catches a missing file, and one cut short between two records."""
+    try:
+        found = files.size(path)
+    except OSError:
+        raise InputError(f"{path} is missing from its store. Partition the data again.") from None
+    if found != expected:
+        raise tfrecord.DamagedFileError(path, f"it has {found} bytes instead of {expected}")
+    return path
+
+
+def _decode(column: Column, slot: int, records: list[pb.ClientRecord]) -> Array:
+    shape = (sum(record.rows for record in records), *column.shape)
+    if column.dtype != STRING:
+        content = b"".join([record.columns[slot] for record in records])
+        return np.frombuffer(content, column.dtype).reshape(shape)
+    texts: list[str] = []
+    for record in records:
+        content, count = record.columns[slot], record.rows * int(np.prod(column.shape))
+        lengths = np.frombuffer(content, "<u4", count).tolist()
+        bounds = itertools.pairwise(itertools.accumulate(lengths, initial=4 * count))
+        texts += [content[start:end].decode() for start, end in bounds]
+    return np.array(texts, object).reshape(shape)

@@ -1,0 +1,7 @@
+"""TensorBoard event files."""
+
+from beamfed.protos.event_pb2 import Event
+from beamfed.records.events import EventsWriter, read_events
+from beamfed.records.summaries import histogram, scalar, text
+
+__all__ = ["Event", "EventsWriter", "histogram", "read_events", "scalar", "text"]

@@ -1,0 +1,1 @@
+"""Bytes on disk: files, TFRecord framing, tensors and TensorBoard events."""

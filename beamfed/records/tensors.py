@@ -1,0 +1,99 @@
+"""Arrays to and from the `Tensor` message. Text is held in object arrays of `str`."""
+
+import hashlib
+import math
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from beamfed.errors import InputError
+from beamfed.protos import tensor_pb2 as pb
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+DType: TypeAlias = np.dtype[Any]
+
+STRING: DType = np.dtype(np.str_)
+_CODES: dict[DType, "pb.DataType.ValueType"] = {
+    np.dtype(np.bool_): pb.DT_BOOL,
+    np.dtype(np.int8): pb.DT_INT8,
+    np.dtype(np.int16): pb.DT_INT16,
+    np.dtype(np.int32): pb.DT_INT32,
+    np.dtype(np.int64): pb.DT_INT64,
+    np.dtype(np.uint8): pb.DT_UINT8,
+    np.dtype(np.uint16): pb.DT_UINT16,
+    np.dtype(np.uint32): pb.DT_UINT32,
+    np.dtype(np.uint64): pb.DT_UINT64,
+    np.dtype(np.float16): pb.DT_HALF,
+    np.dtype(np.float32): pb.DT_FLOAT,
+    np.dtype(np.float64): pb.DT_DOUBLE,
+    STRING: pb.DT_STRING,
+}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+
+
+def canonical_dtype(dtype: Any) -> DType:
+    """One dtype for all of NumPy's kinds of text; Python's int and float are 32 bits wide."""
+    if dtype is int or dtype is float:
+        return np.dtype(np.int32 if dtype is int else np.float32)
+    found: DType = np.dtype(dtype)
+    if found.kind in "OUST":
+        return STRING
+    if found not in _CODES:
+        raise TypeError(f"Tensors hold booleans, integers, floats or text, not {found}.")
+    return found
+
+
+def storage_dtype(dtype: DType) -> DType:
+    """The dtype of arrays of this type. NumPy's fixed-width text would drop trailing zero bytes."""
+    return np.dtype(object) if dtype == STRING else dtype
+
+
+def dtype_code(dtype: Any) -> "pb.DataType.ValueType":
+    return _CODES[canonical_dtype(dtype)]
+
+
+def dtype_from_code(code: "pb.DataType.ValueType") -> DType:
+    if code not in _DTYPES:
+        raise InputError(f"A tensor has the unknown data type {code}.")
+    return _DTYPES[code]
+
+
+def encode_tensor(array: Array) -> pb.Tensor:
+    message = pb.Tensor(dtype=dtype_code(array.dtype))
+    message.tensor_shape.dim.extend(pb.TensorShape.Dim(size=size) for size in array.shape)
+    if message.dtype == pb.DT_STRING:
+        message.string_val.extend(text.encode() for text in array.flat)
+    else:
+        message.tensor_content = array.tobytes()
+    return message
+
+
+def decode_tensor(message: pb.Tensor) -> Array:
+    """The result may be read-only."""
+    dtype = dtype_from_code(message.dtype)
+    shape = [dim.size for dim in message.tensor_shape.dim]
+    content = message.tensor_content
+    flat: Array
+    if dtype == STRING:
+        flat = np.array([text.decode() for text in message.string_val], object)
+    elif content:
+        flat = np.frombuffer(content, dtype, len(content) // dtype.itemsize)
+    else:
+        numbers = message.float_val or message.double_val or message.int_val or message.int64_val
+        flat = np.array(numbers or message.bool_val, dtype)
+    if min(shape, default=0) < 0 or flat.size != math.prod(shape):
+        raise InputError(f"A tensor of shape {shape} holds {flat.size} values.")
+    return flat.reshape(shape)
+
+
+def sha256_of(arrays: Iterable[Array]) -> str:
+    """A digest of the arrays' dtypes, shapes and contents, in order."""
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(f"{dtype_code(array.dtype)}{list(array.shape)}".encode())
+        if array.dtype == object:
+            digest.update(encode_tensor(array).SerializeToString())
+        else:
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
