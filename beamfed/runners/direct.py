@@ -19,27 +19,27 @@ _first_elements: dict[str, Any] = {}
 class ReusedPipeline:
     def __init__(self, build: Callable[[Any], object], options: Any) -> None:
         self._token = uuid.uuid4().hex
-        self._runner = _StageKeepingRunner()
+        self._runner = _ProtoKeepingRunner()
         self._pipeline = beam.Pipeline(self._runner, options)
         build(self._pipeline | beam.Impulse() | "Start" >> beam.Map(_first_element, self._token))
         weakref.finalize(self, _first_elements.pop, self._token, None)
 
     def run(self, element: Any) -> None:
         _first_elements[self._token] = element
-        if self._runner.stages is None:
+        if self._runner.kept is None:
             self._pipeline.run(test_runner_api=False).wait_until_finish()
         else:
-            self._runner.run_stages(*self._runner.stages).wait_until_finish()
+            self._runner.run_via_runner_api(*self._runner.kept).wait_until_finish()
 
 
-class _StageKeepingRunner(FnApiRunner):
-    """Keeps the optimized stages. Should Beam stop calling this hook, `run` is merely slower."""
+class _ProtoKeepingRunner(FnApiRunner):
+    """Keeps the pipeline's proto. Should Beam stop calling this hook, `run` is merely slower."""
 
-    stages: Any = None
+    kept: Any = None
 
-    def create_stages(self, pipeline_proto: Any) -> Any:
-        self.stages = super().create_stages(pipeline_proto)
-        return self.stages
+    def run_via_runner_api(self, pipeline_proto: Any, options: Any) -> Any:
+        self.kept = pipeline_proto, options
+        return super().run_via_runner_api(pipeline_proto, options)
 
 
 def _first_element(_impulse: bytes, token: str) -> Any:
