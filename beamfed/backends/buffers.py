@@ -1,0 +1,47 @@
+"""Which buffers a function may overwrite: those that it made itself and will not read again."""
+
+import math
+from collections.abc import Collection, Iterable
+
+from beamfed.graph.core import Operation, Output
+from beamfed.graph.function import Function
+from beamfed.graph.types import TensorType
+
+
+class Buffers:
+    """Follows a function node by node: ask `can_take`, then call `record`."""
+
+    def __init__(self, function: Function, donated: Collection[int]) -> None:
+        self.last_use: dict[Output, float] = {}
+        for step, op in enumerate(function.operations):
+            self.last_use.update(dict.fromkeys([*op.outputs, *op.inputs], step))
+        self.last_use.update(dict.fromkeys(function.results, math.inf))
+        # For each value that owns its buffer, the values that may be views of it.
+        self._views: dict[Output, set[Output]] = {function.parameters[i]: set() for i in donated}
+
+    def can_take(self, op: Operation, step: int, position: int) -> bool:
+        """Whether this input's buffer is free once the node has read it."""
+        value = op.inputs[position]
+        if value not in self._views or not isinstance(value.type, TensorType) or not value.shape:
+            return False
+        sharing = {value, *self._views[value]}
+        others = op.inputs[:position] + op.inputs[position + 1 :]
+        return sharing.isdisjoint(others) and all(self.last_use[v] <= step for v in sharing)
+
+    def record(self, op: Operation, owners: Iterable[Output]) -> None:
+        """Notes that some outputs have buffers of their own. The rest may be views of any input."""
+        new = set(owners)
+        if shared := set(op.outputs) - new:
+            for owner, views in self._views.items():
+                if owner in op.inputs or not views.isdisjoint(op.inputs):
+                    views |= shared
+        self._views.update((value, set()) for value in new)
+
+    def is_sole_result(self, function: Function, number: int) -> bool:
+        """Whether nothing else that outlives the call shares this result's buffer."""
+        value = function.results[number]
+        return (
+            value in self._views
+            and function.results.count(value) == 1
+            and self._views[value].isdisjoint(function.results)
+        )

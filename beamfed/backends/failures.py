@@ -1,0 +1,15 @@
+"""The error of an op that fails as it runs, alike on every backend."""
+
+from beamfed.graph.core import Operation
+
+
+class KernelError(ValueError):
+    """An op failed on the values that it was given."""
+
+
+def kernel_error(op: Operation, error: Exception) -> KernelError:
+    """Names the op, the innermost in a loop, and the user's line that made it."""
+    if isinstance(error, KernelError):
+        return error
+    where = f" at {op.location}" if op.location else ""
+    return KernelError(f"op {op.type}{where}: {error or type(error).__name__}")

@@ -1,0 +1,78 @@
+"""Folds a scaled matrix product into the sum that takes it: `w - rate * (x.T @ g)` is one call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from beamfed.backends.passes import count_uses
+from beamfed.graph import blas
+from beamfed.graph.core import Operation, Output, Value, apply
+from beamfed.graph.function import Function, copy_node
+from beamfed.graph.registry import register_op
+from beamfed.graph.tracing import trace_flat
+from beamfed.graph.types import TensorType
+from beamfed.records.tensors import Array
+
+_LEAST_SIZE = 4096  # a smaller product gains less than the call costs
+
+
+def _sum_type(
+    c: TensorType, *factors: TensorType, transpose_a: bool = False, transpose_b: bool = False
+) -> TensorType:
+    return c
+
+
+def _add_product(
+    c: Array,
+    a: Array,
+    b: Array,
+    alpha: Any,
+    transpose_a: bool,
+    transpose_b: bool,
+    out: Array | None = None,
+) -> Array:
+    total = np.array(c, order="C") if out is None else out
+    blas.add_product(total, a.mT if transpose_a else a, b.mT if transpose_b else b, alpha)
+    return total
+
+
+_ADD_PRODUCT = register_op(
+    "AddProduct",
+    "c, a, b, alpha -> output",
+    type_rule=_sum_type,
+    kernel=_add_product,
+    memory="new",
+    reuses=(0,),
+)
+
+
+def fuse_products(function: Function) -> Function:
+    uses = count_uses(function)
+    copies: dict[Output, Value] = {}
+
+    def made_by(value: Output, op_type: str) -> bool:
+        return value.op.type == op_type and uses[value] == 1 and value not in function.parameters
+
+    def fused(op: Operation) -> list[Value] | None:
+        if op.type not in ("Add", "Sub") or not made_by(op.inputs[1], "Mul"):
+            return None
+        base, term = op.inputs
+        for scale, product in (term.op.inputs, term.op.inputs[::-1]):
+            if scale.shape == () and made_by(product, "MatMul") and _worth_fusing(base, product):
+                alpha = -copies[scale] if op.type == "Sub" else copies[scale]
+                operands = [*(copies[v] for v in (base, *product.op.inputs)), alpha]
+                return apply(_ADD_PRODUCT, operands, product.op.attrs, op.location)
+        return None
+
+    def step(op: Operation, inputs: list[Value]) -> Sequence[Value]:
+        copies.update(zip(op.inputs, inputs, strict=True))
+        return fused(op) or copy_node(op, inputs)
+
+    return trace_flat(lambda *args: function.interpret(args, step), function.parameter_types)
+
+
+def _worth_fusing(base: Output, product: Output) -> bool:
+    assert isinstance(base.type, TensorType)
+    same = base.type == product.type and base.dtype.kind == "f"
+    return same and (base.type.size or 0) >= _LEAST_SIZE

@@ -1,0 +1,325 @@
+"""The graph: a flat list of typed nodes, each of which uses only earlier ones."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from beamfed.graph import registry
+from beamfed.graph.arrays import as_array
+from beamfed.graph.locations import at_user_line, user_location
+from beamfed.graph.operators import ArrayMethods
+from beamfed.graph.registry import Argument, Constant, OpDef, register_op
+from beamfed.graph.types import Dims, TensorType, Type, tensor_within
+from beamfed.records.tensors import Array, DType, storage_dtype
+
+Value: TypeAlias = Any  # a graph value, an array, or what NumPy makes an array of
+
+_recording: contextvars.ContextVar["Graph | None"] = contextvars.ContextVar("graph", default=None)
+
+
+class Output(ArrayMethods):
+    """A handle to one result of a node. Handles to the same result are equal."""
+
+    __slots__ = ("index", "op", "type")
+
+    def __init__(self, op: "Operation", index: int, value_type: Type) -> None:
+        self.op, self.index, self.type = op, index, value_type
+
+    @property
+    def dtype(self) -> DType:
+        return tensor_within(self.type).dtype
+
+    @property
+    def shape(self) -> Dims | None:
+        return tensor_within(self.type).shape
+
+    @property
+    def ndim(self) -> int:
+        return len(tensor_within(self.type).dims)
+
+    @property
+    def handle(self) -> "Output":
+        """This value as a plain handle, whose `==` tells identity."""
+        return self.op.outputs[self.index]
+
+    def __eq__(self, other: object) -> Any:
+        return isinstance(other, Output) and self.op is other.op and self.index == other.index
+
+    def __hash__(self) -> int:
+        return hash((id(self.op), self.index))
+
+    def __len__(self) -> int:
+        if not self.shape or self.shape[0] is None:
+            advice = "Use bf.ops.size(x, 0) for its length, and bf.ops.scan to loop over it."
+            raise TypeError(at_user_line(f"The length of {self.type} is not known yet. {advice}"))
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<{self.op.type} '{self.op.name}:{self.index}' {self.type}>"
+
+
+class Tensor(Output):
+    """A value inside traced code, where `==` compares elements as in NumPy."""
+
+    __slots__ = ()
+    __hash__ = Output.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return self._compute("equal", self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compute("not_equal", self, other)
+
+
+class Operation:
+    """A node. A graph has one such object for each, so equality is identity."""
+
+    def __init__(
+        self,
+        graph: "Graph",
+        name: str,
+        definition: OpDef,
+        inputs: Sequence[Output],
+        attrs: Mapping[str, Any],
+        location: str,
+    ) -> None:
+        self.graph, self.name, self.definition = graph, name, definition
+        self.inputs, self.attrs, self.location = tuple(inputs), attrs, location
+        types = definition.infer([_seen_by_rule(value) for value in inputs], attrs)
+        self.outputs = tuple(Output(self, index, t) for index, t in enumerate(types))
+
+    @property
+    def type(self) -> str:
+        return self.definition.name
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.outputs)
+
+    def output(self, index: int) -> Output:
+        return self.output_list(index, 1)[0]
+
+    def output_list(self, start: int, length: int) -> list[Output]:
+        if not 0 <= start <= start + length <= len(self.outputs):
+            raise IndexError(
+                f"{self} has {len(self.outputs)} outputs, so not {length} from {start}."
+            )
+        return list(self.outputs[start : start + length])
+
+    def output_list_length(self, arg: str) -> int:
+        return self._length(arg, self.definition.outputs, len(self.outputs), "output")
+
+    def input_list_length(self, arg: str) -> int:
+        return self._length(arg, self.definition.inputs, len(self.inputs), "input")
+
+    def _length(self, name: str, arguments: Sequence[Argument], total: int, side: str) -> int:
+        for argument in arguments:
+            if argument.name == name:
+                plain = sum(not (a.is_list or a.is_static) for a in arguments)
+                return total - plain if argument.is_list else 1
+        names = ", ".join(a.name for a in arguments) or "none"
+        raise ValueError(f"{self} has no {side} argument '{name}'. It has: {names}.")
+
+    def __repr__(self) -> str:
+        return f"<{self.type} '{self.name}'>"
+
+
+class Graph:
+    """Leaving a `with` block closes the graph: its handles stay valid, but it takes no new work."""
+
+    def __init__(self) -> None:
+        self._operations: dict[str, Operation] = {}
+        self.closed = False
+
+    @property
+    def operations(self) -> list[Operation]:
+        return list(self._operations.values())
+
+    def operation(self, name: str) -> Operation:
+        if name not in self._operations:
+            raise KeyError(f"The graph has no operation named '{name}'.")
+        return self._operations[name]
+
+    def op_builder(self, op_type: str, name: str) -> "OpBuilder":
+        self._check_open()
+        return OpBuilder(self, registry.find_op(op_type), name)
+
+    def close(self) -> None:
+        self.closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        from beamfed.graph.function import listing
+
+        return "\n".join(listing(self.operations)) or "<empty graph>"
+
+    def _add(
+        self,
+        definition: OpDef,
+        inputs: Sequence[Value],
+        attrs: Mapping[str, Any],
+        name: str | None = None,
+        location: str | None = None,
+    ) -> Operation:
+        self._check_open()
+        handles = [self._admit(value) for value in inputs]
+        if name is None:
+            name = f"{definition.name}_{len(self._operations)}"
+            while name in self._operations:
+                name += "_"
+        elif name in self._operations:
+            raise ValueError(f"The graph already has an operation named '{name}'.")
+        location = user_location() if location is None else location
+        self._operations[name] = Operation(self, name, definition, handles, attrs, location)
+        return self._operations[name]
+
+    def _admit(self, value: Value) -> Output:
+        """The value as an output of this graph."""
+        if isinstance(value, Output):
+            return value.handle if value.op.graph is self else self._capture(value.handle)
+        array = as_array(value)
+        if array.size > 1 and not any(array.strides):
+            # One value repeated, such as a model's zeros, stays small in the plan.
+            scalar = array[(*[0] * array.ndim, ...)]
+            return self._add(registry.OPS["BroadcastTo"], [scalar], {"shape": array.shape}).output(
+                0
+            )
+        return self._add(CONST, (), CONST.complete({"value": array})).output(0)
+
+    def _capture(self, foreign: Output) -> Output:
+        raise ValueError(at_user_line(f"{foreign} belongs to another graph."))
+
+    def _stands_for(self, own: Output, value: Output) -> bool:
+        return bool(own == value)
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ValueError(at_user_line("The graph is closed, and takes no new work."))
+
+
+class OpBuilder:
+    """Inputs are added in the order of the op's signature."""
+
+    def __init__(self, graph: Graph, definition: OpDef, name: str) -> None:
+        self._graph, self._definition, self._name = graph, definition, name
+        self._pending = list(definition.inputs)
+        self._inputs: list[Output] = []
+        self._attrs: dict[str, Any] = {}
+
+    def add_input(self, value: Output) -> Self:
+        argument = self._next_argument(is_list=False)
+        if not argument.is_static:
+            self._inputs.append(value)
+        elif (known := constant_of(value)) is not None:
+            self._attrs[argument.name] = known.tolist()
+        else:
+            raise ValueError(f"{self._definition.name}'s input '{argument.name}' must be a Const.")
+        return self
+
+    def add_input_list(self, values: Sequence[Output]) -> Self:
+        self._next_argument(is_list=True)
+        self._inputs += values
+        return self
+
+    def set_attr(self, name: str, value: Any) -> Self:
+        self._attrs[name] = value
+        return self
+
+    def build(self) -> Operation:
+        attrs = self._definition.complete(self._attrs)
+        return self._graph._add(self._definition, self._inputs, attrs, self._name)
+
+    def _next_argument(self, is_list: bool) -> Argument:
+        while self._pending and self._pending[0].name in self._attrs:
+            self._pending.pop(0)
+        if not self._pending:
+            raise ValueError(f"{self._definition.name} takes no more inputs.")
+        if self._pending[0].is_list != is_list:
+            method = "add_input" if is_list else "add_input_list"
+            raise ValueError(
+                f"Give {self._definition.name}'s '{self._pending[0].name}' by {method}."
+            )
+        return self._pending.pop(0)
+
+
+def current_graph() -> Graph | None:
+    """The graph into which Python code is being traced."""
+    return _recording.get()
+
+
+@contextlib.contextmanager
+def recording(graph: Graph | None) -> Iterator[None]:
+    token = _recording.set(graph)
+    try:
+        yield
+    finally:
+        _recording.reset(token)
+
+
+def apply(
+    definition: OpDef,
+    inputs: Sequence[Value],
+    attrs: Mapping[str, Any],
+    location: str | None = None,
+) -> list[Value]:
+    """Adds a node, or computes at once if nothing about it is unknown: constants fold here."""
+    values = [v if isinstance(v, Output) else as_array(v) for v in inputs]
+    homes = [v.op.graph for v in values if isinstance(v, Output)]
+    graph = current_graph() or next(iter(homes), None)
+    if not homes and definition.kernel is not None and not (graph and definition.scoped):
+        types = definition.infer([Constant(v) for v in values], attrs)
+        if all(isinstance(t, TensorType) for t in types):
+            with np.errstate(all="ignore"):
+                found = definition.kernel(*values, **attrs)
+            results = found if definition.has_many_outputs else [found]
+            dtypes = (storage_dtype(tensor_within(t).dtype) for t in types)
+            return [np.asarray(r, dtype) for r, dtype in zip(results, dtypes, strict=True)]
+    if graph is None:
+        raise TypeError(at_user_line(f"{definition.name} can be used only inside a computation."))
+    outputs = graph._add(definition, values, attrs, location=location).outputs
+    return [Tensor(o.op, o.index, o.type) for o in outputs] if current_graph() else list(outputs)
+
+
+def constant_of(value: Value) -> Array | None:
+    if not isinstance(value, Output):
+        return as_array(value)
+    return value.op.attrs["value"] if value.op.definition is CONST else None
+
+
+def _seen_by_rule(value: Output) -> Type:
+    known = constant_of(value)
+    return value.type if known is None else Constant(known)
+
+
+def _const_type(*, value: Array, dtype: DType | None = None) -> TensorType:
+    found = TensorType(value.dtype, value.shape)
+    if dtype is not None and dtype != found.dtype:
+        raise TypeError(f"the value is {found}, but dtype is {dtype}")
+    return found
+
+
+def _parameter_type(*, type: Type) -> Type:
+    if not isinstance(type, Type):
+        raise TypeError("the attribute 'type' must be a type")
+    return type
+
+
+CONST = register_op("Const", "-> output", type_rule=_const_type, kernel=lambda value, dtype: value)
+PARAMETER = register_op("Parameter", "-> output", type_rule=_parameter_type, kernel=None)
+PLACEHOLDER = register_op(
+    "Placeholder",
+    "-> output",
+    type_rule=lambda *, dtype, shape=None: TensorType(dtype, shape),
+    kernel=None,
+)

@@ -1,0 +1,113 @@
+"""Reverse-mode differentiation: a gradient is more nodes in the same graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from beamfed.graph import tracing, tree
+from beamfed.graph.core import Output, Tensor, Value
+from beamfed.graph.function import ancestors
+from beamfed.graph.locations import at_user_line
+from beamfed.graph.operators import ops
+from beamfed.graph.types import SequenceType, TensorType, tensor_within
+
+
+def value_and_grad(function: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
+    """Makes `function` return its scalar result and the gradient for its first argument.
+
+    That argument is any structure of floats. With `has_aux`, the function returns (result, aux),
+    and this returns ((result, aux), gradient).
+    """
+
+    def differentiated(first: Any, *args: Any, **kwargs: Any) -> Any:
+        def both(point: Any) -> Any:
+            found = function(point, *args, **kwargs)
+            result = found[0] if has_aux else found
+            kind = tracing.type_of(result)
+            if not isinstance(kind, TensorType) or kind.shape != () or kind.dtype.kind != "f":
+                raise TypeError(at_user_line(f"A gradient needs a float scalar, not {kind}."))
+            sources = tree.leaves(point)
+            if not all(isinstance(leaf, Output) and is_float(leaf) for leaf in sources):
+                given = tracing.type_of(point)
+                raise TypeError(at_user_line(f"A gradient is taken for floats, not for {given}."))
+            gradients = backpropagate([result], [np.ones((), kind.dtype)], sources)
+            return found, tree.unflatten(point, map(or_zeros, gradients, sources))
+
+        return tracing.call(both, first)
+
+    return differentiated
+
+
+def grad(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The gradient of a scalar function for its first argument."""
+    return lambda *args, **kwargs: value_and_grad(function)(*args, **kwargs)[1]
+
+
+def backpropagate(
+    results: Sequence[Value], seeds: Sequence[Value | None], sources: Sequence[Output]
+) -> list[Value | None]:
+    """The vector-Jacobian product, with None for a source that the results do not depend on."""
+    active = {source.handle for source in sources if is_float(source)}
+    graphs = {source.op.graph for source in sources}
+    pairs = [
+        (result.handle, seed)
+        for result, seed in zip(results, seeds, strict=True)
+        if isinstance(result, Output) and result.op.graph in graphs and seed is not None
+    ]
+    path = []
+    for op in ancestors([result for result, _ in pairs], active):
+        if not active.isdisjoint(op.inputs):
+            active.update(filter(is_float, op.outputs))
+            path.append(op)
+
+    totals: dict[Output, Value] = {}
+
+    def accumulate(value: Output, gradient: Value | None) -> None:
+        if gradient is not None and value in active:
+            totals[value] = _add(totals[value], gradient) if value in totals else gradient
+
+    for result, seed in pairs:
+        accumulate(result, seed)
+    for op in reversed(path):
+        incoming = [totals.get(value) for value in op.outputs]
+        if all(gradient is None for gradient in incoming):
+            continue
+        if op.definition.gradient is None:
+            where = f" at {op.location}" if op.location else ""
+            raise TypeError(f"{op.type}{where} has no gradient. Wrap it in bf.ops.stop_gradient.")
+        outputs, inputs = (
+            [Tensor(v.op, v.index, v.type) for v in s] for s in (op.outputs, op.inputs)
+        )
+        head = (incoming, outputs) if op.definition.has_many_outputs else (incoming[0], outputs[0])
+        found = op.definition.gradient(*head, *inputs, **op.attrs)
+        # A rule may leave out trailing inputs that have no gradient.
+        gradients = found if isinstance(found, list | tuple) else [found]
+        for value, gradient in zip(op.inputs, gradients, strict=False):
+            accumulate(value, gradient)
+    return [totals.get(source.handle) for source in sources]
+
+
+def is_float(value: Output) -> bool:
+    return tensor_within(value.type).dtype.kind == "f"
+
+
+def or_zeros(gradient: Value | None, like: Value) -> Value:
+    if gradient is not None:
+        return gradient
+    return _each(ops().zeros_like, like)
+
+
+def _add(a: Value, b: Value) -> Value:
+    return _each(ops().add, a, b)
+
+
+def _each(function: Callable[..., Value], *values: Value) -> Value:
+    """Applies a function to tensors, or to each element of sequences."""
+    if not isinstance(tracing.type_of(values[0]), SequenceType):
+        return function(*values)
+    from beamfed.graph.ops.loops import loop
+
+    columns = [tracing.wrap(value.type, iter([value])) for value in values]
+    _, mapped = loop(lambda _, row: ((), function(*row)), (), columns)
+    return tracing.flatten(mapped)[0]

@@ -1,0 +1,33 @@
+"""The user's line, for error messages."""
+
+import contextlib
+import linecache
+import os
+import sys
+from types import FrameType
+
+import numpy as np
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_COMMAND_LINE = _PACKAGE + "cli" + os.sep
+_NOT_THE_USERS = (_PACKAGE, os.path.dirname(np.__file__), contextlib.__file__, "<frozen")
+
+
+def user_location() -> str:
+    """`file:line` of the nearest caller outside beamfed; empty under a built-in command."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not frame.f_code.co_filename.startswith(_COMMAND_LINE):
+        filename = frame.f_code.co_filename
+        if not filename.startswith(_NOT_THE_USERS) and not filename.endswith("functools.py"):
+            return f"{filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
+
+
+def at_user_line(message: str) -> str:
+    """The message, followed by the user's line."""
+    location = user_location()
+    if not location:
+        return message
+    filename, _, line = location.rpartition(":")
+    return f"{message}\n  at {location}: {linecache.getline(filename, int(line)).strip()}"

@@ -1,0 +1,180 @@
+"""A model is a function `model(net, x)` of NumPy-like ops that asks `net` for its weights."""
+
+import enum
+import fnmatch
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from beamfed.errors import InputError
+from beamfed.graph import ops, tracing
+from beamfed.graph.arrays import as_array
+from beamfed.graph.core import Value
+from beamfed.graph.locations import at_user_line
+from beamfed.graph.scope import hash_text
+from beamfed.graph.types import TensorType
+from beamfed.records.tensors import Array
+
+Model: TypeAlias = Callable[["Net", Value], Value]
+Initializer: TypeAlias = Callable[[np.random.Generator, tuple[int, ...]], Any]
+
+
+class Role(enum.Enum):
+    TRAINABLE = "trainable"
+    FROZEN = "frozen"
+    STATISTIC = "statistic"  # set by the model as it trains, and averaged over clients
+
+
+def glorot_uniform(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    limit = math.sqrt(6 / (math.prod(shape[:-2]) * (sum(shape[-2:]) or 1)))
+    return (rng.random(shape, np.float32) * 2 - 1) * np.float32(limit)
+
+
+class Net:
+    """What a model function gets. `outputs` is the number of classes, or 1 for regression.
+
+    `training` is a Python bool. Layers with no name are numbered in the order of their calls.
+    """
+
+    def __init__(
+        self, weights: Mapping[str, Value], outputs: int, key: Value | None = None
+    ) -> None:
+        self.outputs = outputs
+        self.training = key is not None
+        self._weights, self._key = weights, key
+        self._updates: dict[str, Value] = {}
+        self._calls: Counter[str] = Counter()
+
+    def weight(
+        self,
+        name: str,
+        shape: Sequence[int] | None = None,
+        init: Initializer | Value = glorot_uniform,
+        trainable: bool = True,
+    ) -> Value:
+        """The weight of this name. `init` is its first value, or a function of (rng, shape)."""
+        return self._get(name, shape, init, Role.TRAINABLE if trainable else Role.FROZEN)
+
+    def statistic(self, name: str, init: Value) -> Value:
+        """A value that the model sets with `update`, such as a running mean."""
+        return self._get(name, None, init, Role.STATISTIC)
+
+    def update(self, name: str, value: Value) -> None:
+        self._updates[name] = ops.stop_gradient(value)
+
+    def key(self) -> Value:
+        """A new random key at each call. There are keys only in training."""
+        if self._key is None:
+            raise TypeError(at_user_line("A model has random keys only while net.training."))
+        return ops.fold_in(self._key, self._next_name("key"))
+
+    def dense(
+        self, x: Value, units: int, name: str | None = None, init: Any = glorot_uniform
+    ) -> Value:
+        name = name or self._next_name("dense")
+        kernel = self.weight(f"{name}/kernel", (x.shape[-1], units), init)
+        return ops.matmul(x, kernel) + self.weight(f"{name}/bias", (units,), 0.0)
+
+    def conv(
+        self, x: Value, filters: int, size: int, strides: int = 1, name: str | None = None
+    ) -> Value:
+        """A square convolution, padded to keep the image's size."""
+        name = name or self._next_name("conv")
+        kernel = self.weight(f"{name}/kernel", (size, size, x.shape[-1], filters))
+        return ops.conv2d(x, kernel, strides) + self.weight(f"{name}/bias", (filters,), 0.0)
+
+    def dropout(self, x: Value, rate: float) -> Value:
+        return ops.dropout(x, rate, self.key()) if self.training and rate else x
+
+    def _next_name(self, kind: str) -> str:
+        self._calls[kind] += 1
+        return f"{kind}{self._calls[kind]}"
+
+    def _get(self, name: str, shape: Sequence[int] | None, init: Any, role: Role) -> Value:
+        return self._weights[name]
+
+
+class _Collector(Net):
+    """Makes each weight as the model first asks for it."""
+
+    def __init__(self, outputs: int, key: Value | None, built: "BuiltModel", seed: int) -> None:
+        super().__init__(built.weights, outputs, key)
+        self._built, self._seed = built, seed
+
+    def _get(self, name: str, shape: Sequence[int] | None, init: Any, role: Role) -> Value:
+        if name not in self._weights:
+            if (shape is None and callable(init)) or None in (shape or ()):
+                raise TypeError(
+                    at_user_line(f"The weight '{name}' needs a known shape, not {shape}.")
+                )
+            if callable(init):
+                init = init(
+                    np.random.default_rng(hash_text(f"{self._seed}/{name}")), tuple(shape or ())
+                )
+            value = as_array(init)
+            if role is Role.TRAINABLE or value.dtype.kind == "f":
+                value = as_array(value, np.dtype(np.float32))
+            self._built.weights[name] = np.array(
+                value if shape is None else np.broadcast_to(value, shape), order="C"
+            )
+            self._built.roles[name] = role
+        # A stand-in of no size, so that tracing neither copies the weight nor folds it.
+        weight = self._weights[name]
+        return ops.zeros(weight.shape, weight.dtype) + ops.cast(self._unknown, weight.dtype)
+
+    _unknown: Value
+
+
+@dataclass(frozen=True)
+class BuiltModel:
+    """A model with its first weights, in the order in which it asks for them."""
+
+    model: Model
+    outputs: int
+    weights: dict[str, Array]
+    roles: dict[str, Role]
+
+    def names(self, role: Role) -> list[str]:
+        return [name for name, own in self.roles.items() if own is role]
+
+    def predict(self, weights: Mapping[str, Value], x: Value) -> Value:
+        return self.model(Net(weights, self.outputs), x)
+
+    def train(
+        self, weights: Mapping[str, Value], x: Value, key: Value
+    ) -> tuple[Value, dict[str, Value]]:
+        """The output in training, and the new value of every statistic."""
+        net = Net(weights, self.outputs, key)
+        output = self.model(net, x)
+        return output, {n: net._updates.get(n, weights[n]) for n in self.names(Role.STATISTIC)}
+
+
+def build_model(
+    model: Model, input_type: TensorType, outputs: int, seed: int = 0, freeze: Sequence[str] = ()
+) -> BuiltModel:
+    """Finds a model's weights. Those whose names match a pattern in `freeze` will not change."""
+    built = BuiltModel(model, outputs, {}, {})
+
+    def collect(x: Value, key: Value, unknown: Value) -> Value:
+        for net in (_Collector(outputs, k, built, seed) for k in (key, None)):
+            net._unknown = unknown
+            output = model(net, x)
+        return output
+
+    tracing.trace(collect, input_type, TensorType(np.uint64), TensorType(np.float32))
+    for pattern in freeze:
+        matched = [
+            n
+            for n in built.roles
+            if fnmatch.fnmatchcase(n, pattern) or n.startswith((f"{pattern}/", f"{pattern}."))
+        ]
+        if not matched:
+            raise InputError(
+                f"No weight matches '{pattern}'. The weights are: {', '.join(built.roles)}."
+            )
+        built.roles.update(dict.fromkeys(matched, Role.FROZEN))
+    return built

@@ -1,0 +1,264 @@
+"""Ops that work element by element, with NumPy's broadcasting."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from beamfed.graph.core import Value
+from beamfed.graph.ops import rules
+from beamfed.graph.ops.rules import ANY, BOOL, FLOAT, INTEGER, NUMBER, as_value, no_gradient
+from beamfed.graph.ops.shapes import unbroadcast
+from beamfed.graph.registry import register_op
+from beamfed.graph.types import TensorType
+from beamfed.records.tensors import STRING, Array, DType, canonical_dtype
+
+NAMES: set[str] = set()  # of the ops here, which a pass may treat alike
+
+
+def _define(
+    name: str,
+    signature: str,
+    kernel: Callable[..., Any],
+    kinds: str,
+    *partials: Callable[..., Value],
+    result: type | None = None,
+) -> Callable[..., Value]:
+    """Each partial, `(g, output, *inputs)`, is an input's gradient, still broadcast."""
+
+    def type_rule(*inputs: TensorType) -> TensorType:
+        dtype = rules.common_dtype(inputs, kinds)
+        return TensorType(result or dtype, rules.broadcast_shapes(*(t.shape for t in inputs)))
+
+    def gradient(g: Value, z: Value, *inputs: Value) -> list[Value]:
+        found = (partial(g, z, *inputs) for partial in partials)
+        return [
+            None if d is None else unbroadcast(d, x, inputs)
+            for d, x in zip(found, inputs, strict=False)
+        ]
+
+    arity = signature.count(",") + 1
+    op = register_op(
+        name,
+        signature,
+        type_rule=type_rule,
+        kernel=kernel,
+        gradient=gradient,
+        memory="new",
+        reuses=tuple(range(arity)),
+    )
+    NAMES.add(name)
+
+    def function(*operands: Value) -> Value:
+        return op(*rules.promote(*operands, at_least_float=kinds == FLOAT))
+
+    function.__doc__ = f"The element-wise op {name}({signature.partition(' ->')[0]})."
+    return function
+
+
+def _unary(name: str, *args: Any, **kwargs: Any) -> Callable[[Value], Value]:
+    return _define(name, "x -> y", *args, **kwargs)
+
+
+def _binary(name: str, *args: Any, **kwargs: Any) -> Callable[[Value, Value], Value]:
+    return _define(name, "x, y -> z", *args, **kwargs)
+
+
+def _sigmoid(x: Array, out: Array | None = None) -> Array:
+    return np.divide(1, 1 + np.exp(-x), out=out)  # type: ignore[no-any-return]
+
+
+def _erf(x: Array, out: Array | None = None) -> Array:
+    if x.dtype == np.float64:
+        return np.vectorize(math.erf, otypes=[x.dtype])(x)  # type: ignore[no-any-return]
+    # Abramowitz and Stegun 7.1.26, whose error of 1.5e-7 is about a float32's rounding.
+    wide = np.abs(x, dtype=np.float64)
+    t = 1 / (1 + 0.3275911 * wide)
+    series = np.polyval([1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0], t)
+    return (np.sign(x) * (1 - series * np.exp(-wide * wide))).astype(x.dtype)  # type: ignore[no-any-return]
+
+
+def _share(g: Value, wins: Value, ties: Value) -> Value:
+    return where(wins, g, where(ties, g / 2, 0))
+
+
+add = _binary("Add", np.add, NUMBER + rules.TEXT, lambda g, z, x, y: g, lambda g, z, x, y: g)
+subtract = _binary("Sub", np.subtract, NUMBER, lambda g, z, x, y: g, lambda g, z, x, y: -g)
+multiply = _binary("Mul", np.multiply, NUMBER, lambda g, z, x, y: g * y, lambda g, z, x, y: g * x)
+divide = _binary(
+    "RealDiv", np.divide, FLOAT, lambda g, z, x, y: g / y, lambda g, z, x, y: -g * z / y
+)
+floor_divide = _binary("FloorDiv", np.floor_divide, NUMBER)
+mod = _binary("FloorMod", np.mod, NUMBER, lambda g, z, x, y: g, lambda g, z, x, y: -g * (x // y))
+power = _binary(
+    "Pow",
+    np.power,
+    NUMBER,
+    lambda g, z, x, y: g * y * x ** where(equal(y, 0), 1, y - 1),
+    lambda g, z, x, y: g * z * log(where(x > 0, x, 1)),
+)
+maximum = _binary(
+    "Maximum",
+    np.maximum,
+    NUMBER,
+    lambda g, z, x, y: _share(g, x > y, equal(x, y)),
+    lambda g, z, x, y: _share(g, y > x, equal(x, y)),
+)
+minimum = _binary(
+    "Minimum",
+    np.minimum,
+    NUMBER,
+    lambda g, z, x, y: _share(g, x < y, equal(x, y)),
+    lambda g, z, x, y: _share(g, y < x, equal(x, y)),
+)
+
+equal = _binary("Equal", np.equal, ANY, result=bool)
+not_equal = _binary("NotEqual", np.not_equal, ANY, result=bool)
+less = _binary("Less", np.less, ANY, result=bool)
+less_equal = _binary("LessEqual", np.less_equal, ANY, result=bool)
+greater = _binary("Greater", np.greater, ANY, result=bool)
+greater_equal = _binary("GreaterEqual", np.greater_equal, ANY, result=bool)
+isfinite = _unary("IsFinite", np.isfinite, BOOL + NUMBER, result=bool)
+isnan = _unary("IsNan", np.isnan, BOOL + NUMBER, result=bool)
+
+logical_and = _binary("LogicalAnd", np.logical_and, BOOL)
+logical_or = _binary("LogicalOr", np.logical_or, BOOL)
+logical_not = _unary("LogicalNot", np.logical_not, BOOL)
+bitwise_and = _binary("BitwiseAnd", np.bitwise_and, BOOL + INTEGER)
+bitwise_or = _binary("BitwiseOr", np.bitwise_or, BOOL + INTEGER)
+bitwise_xor = _binary("BitwiseXor", np.bitwise_xor, BOOL + INTEGER)
+invert = _unary("Invert", np.invert, BOOL + INTEGER)
+left_shift = _binary("LeftShift", np.left_shift, INTEGER)
+right_shift = _binary("RightShift", np.right_shift, INTEGER)
+
+negative = _unary("Neg", np.negative, NUMBER, lambda g, y, x: -g)
+abs = _unary("Abs", np.abs, NUMBER, lambda g, y, x: g * sign(x))
+sign = _unary("Sign", np.sign, NUMBER)
+floor = _unary("Floor", np.floor, FLOAT)
+ceil = _unary("Ceil", np.ceil, FLOAT)
+round = _unary("Round", np.rint, FLOAT)
+square = _unary("Square", np.square, NUMBER, lambda g, y, x: g * (2 * x))
+sqrt = _unary("Sqrt", np.sqrt, FLOAT, lambda g, y, x: g / (2 * y))
+exp = _unary("Exp", np.exp, FLOAT, lambda g, y, x: g * y)
+expm1 = _unary("Expm1", np.expm1, FLOAT, lambda g, y, x: g * (y + 1))
+log = _unary("Log", np.log, FLOAT, lambda g, y, x: g / x)
+log1p = _unary("Log1p", np.log1p, FLOAT, lambda g, y, x: g / (x + 1))
+sin = _unary("Sin", np.sin, FLOAT, lambda g, y, x: g * cos(x))
+cos = _unary("Cos", np.cos, FLOAT, lambda g, y, x: -g * sin(x))
+tanh = _unary("Tanh", np.tanh, FLOAT, lambda g, y, x: g * (1 - square(y)))
+sigmoid = _unary("Sigmoid", _sigmoid, FLOAT, lambda g, y, x: g * (y * (1 - y)))
+erf = _unary("Erf", _erf, FLOAT, lambda g, y, x: g * exp(-square(x)) * (2 / math.sqrt(math.pi)))
+relu = _define(
+    "Relu",
+    "features -> activations",
+    lambda x, out=None: np.maximum(x, 0, out=out),
+    NUMBER,
+    lambda g, y, x: _relu_gradient(g, y),
+)
+_relu_gradient = _define(
+    "ReluGrad",
+    "gradients, features -> backprops",
+    lambda g, x, out=None: np.multiply(g, x > 0, out=out),
+    FLOAT,
+    lambda g, z, _, x: _relu_gradient(g, x),
+)
+
+
+def _select_type(condition: TensorType, t: TensorType, e: TensorType) -> TensorType:
+    rules.common_dtype([condition], BOOL)
+    shape = rules.broadcast_shapes(condition.shape, t.shape, e.shape)
+    return TensorType(rules.common_dtype([t, e]), shape)
+
+
+def _select(condition: Array, t: Array, e: Array, out: Array | None = None) -> Array:
+    if out is not t:
+        return np.where(condition, t, e)
+    if not condition.all():
+        np.copyto(t, e, where=~condition)
+    return t
+
+
+_SELECT = register_op(
+    "SelectV2",
+    "condition, t, e -> output",
+    type_rule=_select_type,
+    kernel=_select,
+    gradient=lambda g, z, c, t, e: (
+        None,
+        unbroadcast(where(c, g, 0), t, (c, t, e)),
+        unbroadcast(where(c, 0, g), e, (c, t, e)),
+    ),
+    memory="new",
+    reuses=(1,),
+)
+
+
+def _cast_type(x: TensorType, *, dtype: DType) -> TensorType:
+    rules.common_dtype([x], BOOL + NUMBER)
+    if dtype == STRING:
+        raise TypeError("numbers are not cast to text")
+    return TensorType(dtype, x.shape)
+
+
+_CAST = register_op(
+    "Cast",
+    "x -> y",
+    type_rule=_cast_type,
+    kernel=lambda x, dtype: x.astype(dtype),
+    gradient=lambda g, y, x, dtype: cast(g, x.dtype),
+    memory="new",
+)
+_STOP_GRADIENT = register_op(
+    "StopGradient",
+    "input -> output",
+    type_rule=lambda x: x,
+    kernel=lambda x: x,
+    gradient=no_gradient,
+)
+NAMES |= {"SelectV2", "Cast", "StopGradient", "Identity"}
+
+
+def _check_type(x: TensorType, condition: TensorType, *, message: str) -> TensorType:
+    rules.common_dtype([condition], BOOL)
+    return x
+
+
+def _check(x: Array, condition: Array, message: str) -> Array:
+    if not condition.all():
+        raise ValueError(message)
+    return x
+
+
+_CHECK = register_op(
+    "Check",
+    "input, condition -> output",
+    type_rule=_check_type,
+    kernel=_check,
+    gradient=lambda g, *_, message: g,
+)
+
+
+def where(condition: Value, x: Value, y: Value) -> Value:
+    return _SELECT(as_value(condition), *rules.promote(x, y))
+
+
+def cast(x: Value, dtype: Any) -> Value:
+    if type(x) in (int, float):
+        x = np.asarray(x)  # at full width, so that a Python number is rounded once
+    x, dtype = as_value(x), canonical_dtype(dtype)
+    return x if canonical_dtype(x.dtype) == dtype else _CAST(x, dtype=dtype)
+
+
+def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+def stop_gradient(x: Value) -> Value:
+    return _STOP_GRADIENT(as_value(x))
+
+
+def check(x: Value, condition: Value, message: str) -> Value:
+    """Gives `x`, or fails with the message when it runs, if any of `condition` is false."""
+    return _CHECK(as_value(x), as_value(condition), message=message)

@@ -1,0 +1,152 @@
+"""Activations, normalization and losses."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from beamfed.graph.core import Value
+from beamfed.graph.ops import elementwise as ew
+from beamfed.graph.ops import indexing, random, reductions, rules, shapes
+from beamfed.graph.ops.rules import as_value
+from beamfed.graph.ops.sparse import check_classes
+from beamfed.graph.registry import register_op
+from beamfed.graph.types import ShapeError, TensorType
+from beamfed.records.tensors import Array
+
+
+def _softmax_type(logits: TensorType) -> TensorType:
+    rules.splice(logits, -1)
+    return TensorType(rules.common_dtype([logits], rules.FLOAT), logits.shape)
+
+
+def _shifted(logits: Array) -> Array:
+    return logits - np.maximum.reduce(logits, -1, keepdims=True)  # type: ignore[no-any-return]
+
+
+def _softmax(logits: Array) -> Array:
+    weights = np.exp(_shifted(logits))
+    weights /= np.add.reduce(weights, -1, keepdims=True)
+    return weights
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = _shifted(logits)
+    shifted -= np.log(np.add.reduce(np.exp(shifted), -1, keepdims=True))
+    return shifted
+
+
+def _softmax_slope(g: Value, y: Value) -> Value:
+    return y * (g - reductions.sum(g * y, -1, keepdims=True))
+
+
+def _cross_entropy_type(features: TensorType, labels: TensorType) -> list[TensorType]:
+    rules.common_dtype([labels], rules.INTEGER)
+    if len(labels.dims) != len(features.dims) - 1:
+        raise ShapeError("the labels must have the shape of the logits without their last axis")
+    pairs = zip(features.dims, labels.dims, strict=False)
+    dims = [rules.same_dim(pair, "the numbers of logits and labels") for pair in pairs]
+    return [TensorType(features.dtype, dims), _softmax_type(features)]
+
+
+def _cross_entropy(logits: Array, labels: Array) -> list[Array]:
+    classes = logits.shape[-1]
+    if labels.shape != logits.shape[:-1]:
+        raise ValueError(
+            f"logits of shape {logits.shape} do not fit labels of shape {labels.shape}"
+        )
+    check_classes(labels, classes)
+    shifted = _shifted(logits.reshape(-1, classes))
+    chosen = np.arange(labels.size), labels.ravel()
+    weights = np.exp(shifted)
+    total = np.add.reduce(weights, 1)
+    loss = np.log(total) - shifted[chosen]
+    weights /= total[:, None]
+    weights[chosen] -= 1
+    return [loss.reshape(labels.shape), weights.reshape(logits.shape)]
+
+
+def _cross_entropy_gradient(gs: list[Value], ys: list[Value], logits: Value, _: Value) -> Value:
+    terms = [] if gs[0] is None else [shapes.expand_dims(gs[0], -1) * ys[1]]
+    terms += [] if gs[1] is None else [_softmax_slope(gs[1], softmax(logits))]
+    return sum(terms[1:], terms[0])
+
+
+_SOFTMAX = register_op(
+    "Softmax",
+    "logits -> softmax",
+    type_rule=_softmax_type,
+    kernel=_softmax,
+    gradient=lambda g, y, x: _softmax_slope(g, y),
+    memory="new",
+)
+_LOG_SOFTMAX = register_op(
+    "LogSoftmax",
+    "logits -> logsoftmax",
+    type_rule=_softmax_type,
+    kernel=_log_softmax,
+    gradient=lambda g, y, x: g - ew.exp(y) * reductions.sum(g, -1, keepdims=True),
+    memory="new",
+)
+_CROSS_ENTROPY = register_op(
+    "SparseSoftmaxCrossEntropyWithLogits",
+    "features, labels -> loss, backprop",
+    type_rule=_cross_entropy_type,
+    kernel=_cross_entropy,
+    gradient=_cross_entropy_gradient,
+    memory="new",
+)
+
+
+def softmax(logits: Value, axis: int = -1) -> Value:
+    return shapes.moveaxis(_SOFTMAX(shapes.moveaxis(logits, axis, -1)), -1, axis)
+
+
+def log_softmax(logits: Value, axis: int = -1) -> Value:
+    return shapes.moveaxis(_LOG_SOFTMAX(shapes.moveaxis(logits, axis, -1)), -1, axis)
+
+
+def softmax_cross_entropy(logits: Value, labels: Value) -> Value:
+    """The loss of each example. Labels are class numbers, or probabilities along the last axis."""
+    logits, labels = as_value(logits), as_value(labels)
+    if labels.dtype.kind == "f":
+        return -reductions.sum(labels * log_softmax(logits), -1)
+    return _CROSS_ENTROPY(logits, labels)[0]
+
+
+def sigmoid_cross_entropy(logits: Value, labels: Value) -> Value:
+    """The loss of each element, for labels from 0 to 1."""
+    return softplus(logits) - ew.multiply(logits, labels)
+
+
+def softplus(x: Value) -> Value:
+    return ew.maximum(x, 0) + ew.log1p(ew.exp(-ew.abs(x)))
+
+
+def leaky_relu(x: Value, slope: float = 0.01) -> Value:
+    return ew.where(ew.greater(x, 0), x, ew.multiply(x, slope))
+
+
+def gelu(x: Value, approximate: bool = False) -> Value:
+    x = as_value(x)
+    if approximate:
+        return 0.5 * x * (1 + ew.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + ew.erf(x * math.sqrt(0.5)))
+
+
+def normalize(x: Value, axis: int | Sequence[int] = -1, epsilon: float = 1e-5) -> Value:
+    """Zero mean and unit variance over the axes: the core of layer, group and batch norm."""
+    centred = as_value(x) - reductions.mean(x, axis, keepdims=True)
+    return centred / ew.sqrt(reductions.mean(ew.square(centred), axis, keepdims=True) + epsilon)
+
+
+def embedding(table: Value, ids: Value) -> Value:
+    """The table's row for each id."""
+    ids = as_value(ids)
+    return indexing.take(table, ew.check(ids, ids >= 0, "an embedding's id is negative"), 0)
+
+
+def dropout(x: Value, rate: float, key: Value) -> Value:
+    """Zeroes each element with probability `rate`, and scales the others to keep the mean."""
+    kept = random.random_uniform(key, shapes.shape(x)) >= rate
+    return ew.where(kept, as_value(x) / (1 - rate), 0)

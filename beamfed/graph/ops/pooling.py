@@ -1,0 +1,134 @@
+"""Pooling over images [batch, height, width, channels]."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from beamfed.graph.core import Value
+from beamfed.graph.ops import rules
+from beamfed.graph.ops.rules import as_value
+from beamfed.graph.ops.windows import Padding, Pair, Window, as_padding, pair
+from beamfed.graph.registry import register_op
+from beamfed.graph.types import TensorType
+from beamfed.records.tensors import Array
+
+
+def _pool_type(
+    x: TensorType, *, ksize: Pair, strides: Pair, padding: Padding = "VALID"
+) -> TensorType:
+    rules.common_dtype([x], rules.FLOAT)
+    return Window(x.dims, ksize, strides, padding).result_type(x, x.dims[3])
+
+
+def _unpool_type(
+    x: TensorType, *pooled: TensorType, ksize: Pair, strides: Pair, padding: Padding = "VALID"
+) -> TensorType:
+    _pool_type(x, ksize=ksize, strides=strides, padding=padding)
+    return TensorType(rules.common_dtype([x, *pooled]), x.shape)
+
+
+def _pooled(ufunc: np.ufunc, padded: Array, window: Window) -> Array:
+    first, *others = (seen for _, seen in window.taps(padded))
+    result: Array = ufunc(first, others.pop(0)) if others else first.copy()
+    for seen in others:
+        ufunc(result, seen, out=result)
+    return result
+
+
+def _max_pool(x: Array, ksize: Pair, **geometry: Any) -> Array:
+    window = Window(x.shape, ksize, **geometry)
+    return _pooled(np.maximum, window.pad(x, -np.inf), window)
+
+
+def _max_unpool(x: Array, y: Array, dy: Array, ksize: Pair, **geometry: Any) -> Array:
+    """Of equal maxima in a window, the first takes the gradient."""
+    window = Window(x.shape, ksize, **geometry)
+    overlapping = any(size > stride for size, stride in zip(ksize, window.strides, strict=True))
+    dx = window.padded_zeros(x.shape, x.dtype)
+    unclaimed = np.ones(y.shape, bool)
+    taps = zip(window.taps(window.pad(x, -np.inf)), window.taps(dx), strict=True)
+    for (_, seen), (_, target) in taps:
+        wins = seen == y
+        wins &= unclaimed
+        unclaimed ^= wins
+        if overlapping:
+            target += dy * wins
+        else:
+            np.multiply(dy, wins, out=target)
+    return window.crop(dx)
+
+
+def _counts(x: Array, window: Window) -> Array:
+    """How many real pixels each window covers."""
+    return _pooled(np.add, window.pad(np.ones((1, *x.shape[1:3], 1), x.dtype)), window)
+
+
+def _average_pool(x: Array, ksize: Pair, **geometry: Any) -> Array:
+    window = Window(x.shape, ksize, **geometry)
+    return _pooled(np.add, window.pad(x), window) / _counts(x, window)
+
+
+def _average_unpool(x: Array, dy: Array, ksize: Pair, **geometry: Any) -> Array:
+    window = Window(x.shape, ksize, **geometry)
+    dx, share = window.padded_zeros(x.shape, x.dtype), dy / _counts(x, window)
+    for _, target in window.taps(dx):
+        target += share
+    return window.crop(dx)
+
+
+_MAX_POOL = register_op(
+    "MaxPool",
+    "input -> output",
+    type_rule=_pool_type,
+    kernel=_max_pool,
+    gradient=lambda g, y, x, **geometry: _MAX_UNPOOL(x, y, g, **geometry),
+    memory="new",
+)
+_MAX_UNPOOL = register_op(
+    "MaxPoolGrad",
+    "orig_input, orig_output, grad -> output",
+    type_rule=_unpool_type,
+    kernel=_max_unpool,
+    memory="new",
+)
+_AVERAGE_POOL = register_op(
+    "AvgPool",
+    "value -> output",
+    type_rule=_pool_type,
+    kernel=_average_pool,
+    gradient=lambda g, y, x, **geometry: _AVERAGE_UNPOOL(x, g, **geometry),
+    memory="new",
+)
+_AVERAGE_UNPOOL = register_op(
+    "AvgPoolGrad",
+    "orig_input, grad -> output",
+    type_rule=_unpool_type,
+    kernel=_average_unpool,
+    gradient=lambda g, *_, **geometry: [None, _AVERAGE_POOL(g, **geometry)],
+    memory="new",
+)
+
+
+def _geometry(size: Any, strides: Any, padding: Any) -> dict[str, Any]:
+    return {"ksize": pair(size), "strides": pair(strides or size), "padding": as_padding(padding)}
+
+
+def max_pool(
+    x: Value,
+    size: int | Sequence[int] = 2,
+    strides: int | Sequence[int] | None = None,
+    padding: Any = "VALID",
+) -> Value:
+    """Strides default to the window's size."""
+    return _MAX_POOL(as_value(x), **_geometry(size, strides, padding))
+
+
+def avg_pool(
+    x: Value,
+    size: int | Sequence[int] = 2,
+    strides: int | Sequence[int] | None = None,
+    padding: Any = "VALID",
+) -> Value:
+    """Strides default to the window's size. Padding does not count in the average."""
+    return _AVERAGE_POOL(as_value(x), **_geometry(size, strides, padding))

@@ -1,0 +1,111 @@
+"""Keyed random numbers: a pure function of a uint64 key, with no generator's state.
+
+The bits are SplitMix64 of a counter. They are not cryptographic: privacy noise does not use them.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from beamfed.graph.core import Value
+from beamfed.graph.ops import elementwise as ew
+from beamfed.graph.ops import rules, shapes, sorting, strings
+from beamfed.graph.registry import register_op
+from beamfed.graph.scope import current_scope, hash_text
+from beamfed.graph.types import Dims, TensorType
+from beamfed.records.tensors import STRING, Array, canonical_dtype
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _mix(z: Any) -> Any:
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+def _check_keys(*keys: TensorType) -> None:
+    if rules.common_dtype(keys) != np.uint64:
+        raise TypeError("a key is a uint64, as bf.ops.random_key gives")
+
+
+def _bits_type(key: TensorType, *sizes: TensorType, shape: Dims) -> TensorType:
+    _check_keys(key)
+    return TensorType(np.uint64, (*key.dims, *shapes.known_shape(shape, sizes)))
+
+
+def _bits(key: Array, *sizes: Any, shape: Dims) -> Any:
+    dims = shapes.join_shape(shape, sizes)
+    counters = np.arange(1, math.prod(map(int, dims)) + 1, dtype=np.uint64) * _GOLDEN
+    return _mix(np.asarray(key)[..., None] + counters).reshape((*key.shape, *dims))
+
+
+def _fold_in_type(key: TensorType, data: TensorType) -> TensorType:
+    _check_keys(key, data)
+    return TensorType(np.uint64, rules.broadcast_shapes(key.shape, data.shape))
+
+
+def _scope_key(batched: bool) -> Array:
+    scope = current_scope()
+    if isinstance(scope.client, tuple):
+        return np.array([scope.key(client) for client in scope.client], np.uint64)
+    return np.array(scope.key(scope.client), np.uint64)
+
+
+_BITS = register_op(
+    "RandomBits", "key, @shape, sizes* -> bits", type_rule=_bits_type, kernel=_bits, memory="new"
+)
+_FOLD_IN = register_op(
+    "FoldIn",
+    "key, data -> output",
+    type_rule=_fold_in_type,
+    kernel=lambda key, data: _mix(_mix(key + _GOLDEN) ^ data),
+    memory="new",
+)
+_SCOPE_KEY = register_op(
+    "ScopeKey",
+    "-> key",
+    type_rule=lambda *, batched=False: TensorType(np.uint64, [None] if batched else ()),
+    kernel=_scope_key,
+    memory="new",
+    scoped=True,
+)
+
+
+def random_key(purpose: str = "") -> Value:
+    """The key of (the run's seed, the round, this client or the server, `purpose`)."""
+    return fold_in(_SCOPE_KEY(), purpose)
+
+
+def fold_in(key: Value, data: Value) -> Value:
+    """A new key from a key and an integer or text. Different data give unrelated keys."""
+    if isinstance(data, str):
+        data = np.uint64(hash_text(data))
+    elif canonical_dtype(rules.as_value(data).dtype) == STRING:
+        data = strings.string_hash(data)
+    return _FOLD_IN(ew.cast(key, np.uint64), ew.cast(data, np.uint64))
+
+
+def random_bits(key: Value, shape: Any = ()) -> Value:
+    dims, sizes = shapes.split_shape(shape)
+    return _BITS(ew.cast(key, np.uint64), *sizes, shape=dims)
+
+
+def random_uniform(key: Value, shape: Any = (), dtype: Any = np.float32) -> Value:
+    """Floats in [0, 1)."""
+    return _unit_interval(random_bits(key, shape), dtype)
+
+
+def random_normal(key: Value, shape: Any = (), dtype: Any = np.float32) -> Value:
+    radius, turn = (random_uniform(fold_in(key, i), shape, np.float64) for i in range(2))
+    return ew.cast(ew.sqrt(-2 * ew.log1p(-radius)) * ew.cos(2 * math.pi * turn), dtype)
+
+
+def random_permutation(key: Value, n: Value) -> Value:
+    return sorting.argsort(random_bits(key, (n,)))
+
+
+def _unit_interval(bits: Value, dtype: Any) -> Value:
+    digits = np.finfo(dtype).nmant + 1
+    return ew.cast(bits >> (64 - digits), dtype) * 2.0**-digits

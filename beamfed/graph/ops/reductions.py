@@ -1,0 +1,175 @@
+"""Ops that reduce or accumulate along axes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from beamfed.graph.core import Value
+from beamfed.graph.ops import elementwise, rules, shapes
+from beamfed.graph.ops.elementwise import cast, where
+from beamfed.graph.ops.indexing import flip
+from beamfed.graph.ops.rules import BOOL, NUMBER, as_value
+from beamfed.graph.registry import OpDef, register_op
+from beamfed.graph.types import TensorType
+from beamfed.records.tensors import Array, DType
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def extreme(dtype: DType, highest: bool) -> Array:
+    """The identity of `min` (the highest value) or of `max`."""
+    if dtype.kind == "f":
+        return np.array(np.inf if highest else -np.inf, dtype)
+    if dtype.kind == "b":
+        return np.array(highest)
+    return np.array(np.iinfo(dtype).max if highest else np.iinfo(dtype).min, dtype)
+
+
+def _define(name: str, ufunc: np.ufunc, kinds: str, slope: Callable[..., Value] | None) -> OpDef:
+    """`slope(g, y, x, axes)` is the gradient, where `g` and `y` have kept their reduced axes."""
+
+    def type_rule(
+        x: TensorType, *, reduction_indices: Axes = None, keep_dims: bool = False
+    ) -> TensorType:
+        dtype = rules.common_dtype([x], kinds)
+        if x.shape is None:
+            return TensorType(dtype, () if reduction_indices is None and not keep_dims else None)
+        axes = rules.checked_axes(reduction_indices, len(x.shape))
+        kept = (1 if i in axes else d for i, d in enumerate(x.shape) if keep_dims or i not in axes)
+        return TensorType(dtype, kept)
+
+    def kernel(x: Array, reduction_indices: Any, keep_dims: bool) -> Any:
+        if ufunc.identity is not None or x.size:
+            return ufunc.reduce(x, reduction_indices, x.dtype, None, keep_dims)
+        empty: Any = extreme(x.dtype, highest=ufunc is np.minimum)
+        return ufunc.reduce(x, reduction_indices, x.dtype, None, keep_dims, empty)
+
+    def gradient(g: Value, y: Value, x: Value, reduction_indices: Axes, keep_dims: bool) -> Value:
+        assert slope is not None
+        axes = rules.checked_axes(reduction_indices, x.ndim)
+        if not keep_dims and y.ndim:
+            g, y = shapes.expand_dims(g, axes), shapes.expand_dims(y, axes)
+        return slope(g, y, x, axes)
+
+    return register_op(
+        name,
+        "input, @reduction_indices -> output",
+        type_rule=type_rule,
+        kernel=kernel,
+        gradient=gradient if slope else None,
+        memory="new",
+    )
+
+
+def _extremum_slope(g: Value, y: Value, x: Value, axes: Axes) -> Value:
+    ties = cast(elementwise.equal(x, y), x.dtype)
+    return ties * (g / sum(ties, axes, keepdims=True))
+
+
+def _product_slope(g: Value, y: Value, x: Value, axes: Axes) -> Value:
+    is_zero = elementwise.equal(x, 0)
+    safe = where(is_zero, 1, x)
+    other_zeros = sum(is_zero, axes, keepdims=True) - cast(is_zero, np.int32)
+    return where(other_zeros > 0, 0, g * prod(safe, axes, keepdims=True) / safe)
+
+
+_SUM = _define("Sum", np.add, NUMBER, lambda g, y, x, _: shapes.broadcast_to(g, shapes.shape(x)))
+_PROD = _define("Prod", np.multiply, NUMBER, _product_slope)
+_MAX = _define("Max", np.maximum, BOOL + NUMBER, _extremum_slope)
+_MIN = _define("Min", np.minimum, BOOL + NUMBER, _extremum_slope)
+_ANY = _define("Any", np.logical_or, BOOL, None)
+_ALL = _define("All", np.logical_and, BOOL, None)
+
+
+def _widened(x: Value) -> Value:
+    x = as_value(x)
+    return cast(x, np.int32) if x.dtype.kind in "biu" and x.dtype.itemsize < 4 else x
+
+
+def sum(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """Booleans and integers narrower than 32 bits are summed as int32."""
+    return _SUM(_widened(x), reduction_indices=axis, keep_dims=keepdims)
+
+
+def prod(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    return _PROD(_widened(x), reduction_indices=axis, keep_dims=keepdims)
+
+
+def max(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """Of no elements, it is the dtype's lowest value."""
+    return _MAX(as_value(x), reduction_indices=axis, keep_dims=keepdims)
+
+
+def min(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """Of no elements, it is the dtype's highest value."""
+    return _MIN(as_value(x), reduction_indices=axis, keep_dims=keepdims)
+
+
+def any(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    return _ANY(cast(x, bool), reduction_indices=axis, keep_dims=keepdims)
+
+
+def all(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    return _ALL(cast(x, bool), reduction_indices=axis, keep_dims=keepdims)
+
+
+def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    (x,) = rules.promote(x, at_least_float=True)
+    count: Value = shapes.size(x) if axis is None else 1
+    for along in () if axis is None else rules.checked_axes(axis, x.ndim):
+        count = shapes.size(x, along) * count
+    return sum(x, axis, keepdims) / cast(count, x.dtype)
+
+
+def var(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    return mean(elementwise.square(as_value(x) - mean(x, axis, keepdims=True)), axis, keepdims)
+
+
+def std(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    return elementwise.sqrt(var(x, axis, keepdims))
+
+
+def _position_of(name: str, kernel: Callable[..., Any]) -> OpDef:
+    def type_rule(x: TensorType, *, dimension: int) -> TensorType:
+        rules.common_dtype([x], BOOL + NUMBER)
+        return TensorType(np.int32, rules.splice(x, dimension))
+
+    return register_op(
+        name,
+        "input, @dimension -> output",
+        type_rule=type_rule,
+        kernel=lambda x, dimension: kernel(x, dimension).astype(np.int32),
+        memory="new",
+    )
+
+
+_ARGMAX = _position_of("ArgMax", np.argmax)
+_ARGMIN = _position_of("ArgMin", np.argmin)
+
+
+def argmax(x: Value, axis: int | None = None) -> Value:
+    return _ARGMAX(shapes.ravel(x) if axis is None else as_value(x), dimension=axis or 0)
+
+
+def argmin(x: Value, axis: int | None = None) -> Value:
+    return _ARGMIN(shapes.ravel(x) if axis is None else as_value(x), dimension=axis or 0)
+
+
+def _cumsum_type(x: TensorType, *, axis: int) -> TensorType:
+    rules.splice(x, axis)
+    return TensorType(rules.common_dtype([x], NUMBER), x.shape)
+
+
+_CUMSUM = register_op(
+    "Cumsum",
+    "x, @axis -> out",
+    type_rule=_cumsum_type,
+    kernel=lambda x, axis: np.cumsum(x, axis, x.dtype),
+    gradient=lambda g, y, x, axis: flip(cumsum(flip(g, axis), axis), axis),
+    memory="new",
+)
+
+
+def cumsum(x: Value, axis: int | None = None) -> Value:
+    return _CUMSUM(_widened(shapes.ravel(x) if axis is None else x), axis=axis or 0)

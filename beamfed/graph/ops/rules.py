@@ -1,0 +1,129 @@
+"""What the ops' type rules and their NumPy-like wrappers have in common."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from beamfed.graph import tree
+from beamfed.graph.arrays import as_array
+from beamfed.graph.core import Output, Value
+from beamfed.graph.locations import at_user_line
+from beamfed.graph.operators import ops
+from beamfed.graph.tracing import Composite, type_of
+from beamfed.graph.types import Dims, ShapeError, TensorType, format_shape
+from beamfed.records.tensors import STRING, DType
+
+# NumPy's letters for kinds of dtype.
+BOOL, INTEGER, FLOAT, TEXT = "b", "iu", "f", "U"
+NUMBER = INTEGER + FLOAT
+ANY = BOOL + NUMBER + TEXT
+_KIND_NAMES = {"b": "booleans", "i": "integers", "f": "floats", "U": "text"}
+
+
+def common_dtype(types: Sequence[Any], kinds: str = ANY) -> DType:
+    """The one dtype of these tensor types, which must be of one of the kinds."""
+    if not types or not all(isinstance(t, TensorType) for t in types):
+        raise TypeError("it takes tensors")
+    dtype: DType = types[0].dtype
+    if any(t.dtype != dtype for t in types):
+        raise TypeError("the dtypes differ")
+    if dtype.kind not in kinds:
+        raise TypeError("it takes " + " or ".join(n for k, n in _KIND_NAMES.items() if k in kinds))
+    return dtype
+
+
+def broadcast_shapes(*shapes: Dims | None) -> Dims | None:
+    known = [shape for shape in shapes if shape is not None]
+    if len(known) < len(shapes):
+        return None
+    result = []
+    for dims in itertools.zip_longest(*map(reversed, known), fillvalue=1):
+        sizes = set(dims) - {1, None}
+        if len(sizes) > 1:
+            raise ShapeError(f"{' and '.join(map(format_shape, known))} do not broadcast")
+        result.append(sizes.pop() if sizes else None if None in dims else 1)
+    return tuple(reversed(result))
+
+
+def same_dim(dims: Iterable[int | None], what: str) -> int | None:
+    sizes = {d for d in dims if d is not None}
+    if len(sizes) > 1:
+        raise ShapeError(f"{what} differ: {' and '.join(map(str, sorted(sizes)))}")
+    return sizes.pop() if sizes else None
+
+
+def product(dims: Iterable[int | None]) -> int | None:
+    sizes = list(dims)
+    return None if None in sizes else math.prod(d for d in sizes if d is not None)
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ShapeError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def checked_axes(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    if axes is None:
+        return tuple(range(rank))
+    found = tuple(checked_axis(a, rank) for a in (axes if isinstance(axes, Sequence) else [axes]))
+    if len(set(found)) < len(found):
+        raise ShapeError(f"an axis is repeated in {axes}")
+    return found
+
+
+def splice(x: TensorType, axis: int, *dims: int | None) -> Dims | None:
+    """The shape of `x` with one axis replaced by these dimensions."""
+    if x.shape is None:
+        return None
+    axis = checked_axis(axis, len(x.shape))
+    return (*x.shape[:axis], *dims, *x.shape[axis + 1 :])
+
+
+def no_gradient(*args: Any, **attrs: Any) -> tuple[()]:
+    """For an op that is flat wherever it is differentiable."""
+    return ()
+
+
+def as_value(x: Any) -> Value:
+    """A graph value or an array. A sequence's elements, and lists of graph values, are stacked."""
+    if isinstance(x, Output):
+        return x
+    if isinstance(x, Composite):
+        stacked = x.stack() if hasattr(type(x), "stack") else None
+        if not isinstance(stacked, Output):
+            advice = "Select a field of a sequence; use bf.federated_map on a placed value."
+            raise TypeError(at_user_line(f"Expected a tensor, got {x.type_signature}. {advice}"))
+        return stacked
+    if isinstance(x, list | tuple) and any(isinstance(item, Output) for item in tree.leaves(x)):
+        return ops().stack(x)
+    return as_array(x)
+
+
+def promote(*operands: Any, at_least_float: bool = False) -> list[Value]:
+    """Gives operands one dtype. Python numbers adapt, and integers take a float's width."""
+    weak = [type(x) in (bool, int, float) for x in operands]
+    values = [x if is_weak else as_value(x) for x, is_weak in zip(operands, weak, strict=True)]
+    every = [TensorType(as_value(x).dtype).dtype for x in values]
+    strong = [dtype for dtype, is_weak in zip(every, weak, strict=True) if not is_weak]
+    if STRING in every:
+        if any(dtype != STRING for dtype in every):
+            found = " and ".join(str(type_of(x)) for x in values)
+            raise TypeError(at_user_line(f"Text and numbers do not combine: {found}."))
+        return values
+    dtype: DType
+    if at_least_float or any(d.kind == "f" for d in every):
+        dtype = np.result_type(*([d for d in strong if d.kind == "f"] or [np.float32]))
+    else:
+        dtype = np.result_type(*([d for d in strong if d.kind != "b"] or every))
+        if dtype.kind == "f":
+            raise TypeError(
+                at_user_line("No integer holds both uint64 and a signed one. Cast one.")
+            )
+    return [
+        as_array(x, dtype) if is_weak else ops().cast(x, dtype)
+        for x, is_weak in zip(values, weak, strict=True)
+    ]

@@ -1,0 +1,42 @@
+"""Ops on text."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from beamfed.graph.core import Value
+from beamfed.graph.ops import elementwise, rules
+from beamfed.graph.registry import OpDef, register_op
+from beamfed.graph.scope import hash_text
+from beamfed.graph.types import TensorType
+from beamfed.records.tensors import Array
+
+
+def _for_each_text(name: str, function: Callable[[str], int], dtype: Any) -> OpDef:
+    def type_rule(x: TensorType) -> TensorType:
+        rules.common_dtype([x], rules.TEXT)
+        return TensorType(dtype, x.shape)
+
+    def kernel(x: Array) -> Array:
+        return np.fromiter(map(function, x.flat), dtype, x.size).reshape(x.shape)
+
+    return register_op(name, "input -> output", type_rule=type_rule, kernel=kernel, memory="new")
+
+
+_HASH = _for_each_text("StringHash", hash_text, np.uint64)
+_LENGTH = _for_each_text("StringLength", len, np.int32)
+
+
+def string_hash(x: Value, buckets: int | None = None) -> Value:
+    """The 8-byte BLAKE2b digest of each text's UTF-8, as a little-endian uint64.
+
+    With `buckets`, its remainder by that number, as an int32.
+    """
+    hashed = _HASH(rules.as_value(x))
+    return hashed if buckets is None else elementwise.cast(hashed % buckets, np.int32)
+
+
+def string_length(x: Value) -> Value:
+    """In characters."""
+    return _LENGTH(rules.as_value(x))

@@ -1,0 +1,173 @@
+"""The op registry. An op is one definition: signature, type rule, kernel and gradient."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from beamfed.errors import suggest
+from beamfed.graph.arrays import as_array
+from beamfed.graph.locations import at_user_line
+from beamfed.graph.types import TensorType, Type
+from beamfed.records.tensors import Array, canonical_dtype
+
+REQUIRED = inspect.Parameter.empty
+OPS: dict[str, "OpDef"] = {}
+
+
+class Constant(TensorType):
+    """What a type rule sees for an input whose value is known."""
+
+    value: Array
+
+    def __init__(self, value: Array) -> None:
+        super().__init__(value.dtype, value.shape)
+        object.__setattr__(self, "value", value)
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    is_list: bool
+    is_static: bool  # a constant input to the builder, kept as the attribute of its name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OpDef:
+    """Calling it applies the op: at once on arrays, as a new node on graph values."""
+
+    name: str
+    inputs: tuple[Argument, ...]
+    outputs: tuple[Argument, ...]
+    defaults: Mapping[str, Any]
+    type_rule: Callable[..., Any]
+    kernel: Callable[..., Any] | None
+    gradient: Callable[..., Any] | None
+    memory: Literal["new", "shared"]
+    reuses: tuple[int, ...]
+    scoped: bool
+
+    @property
+    def has_many_outputs(self) -> bool:
+        return len(self.outputs) != 1 or self.outputs[0].is_list
+
+    def __call__(self, *inputs: Any, **attrs: Any) -> Any:
+        from beamfed.graph.core import apply
+
+        results = apply(self, inputs, self.complete(attrs))
+        return results if self.has_many_outputs else results[0]
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Unpickling registers the op, which is how a user's op reaches the workers.
+        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
+        return _restore, (fields,)
+
+    def complete(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
+        """All of the op's attributes, in their stored form."""
+        for name in attrs.keys() - self.defaults.keys():
+            raise ValueError(
+                f"{self.name} has no attribute '{name}'.{suggest(name, self.defaults)}"
+            )
+        merged = {**self.defaults, **attrs}
+        for name, value in merged.items():
+            if value is REQUIRED:
+                raise ValueError(f"{self.name} needs the attribute '{name}'.")
+        return {name: _stored(name, value) for name, value in merged.items()}
+
+    def infer(self, types: Sequence[Type], attrs: Mapping[str, Any]) -> list[Type]:
+        plain = [a.name for a in self.inputs if not a.is_list and not a.is_static]
+        try:
+            if len(types) < len(plain) or (
+                len(types) > len(plain) and not any(a.is_list for a in self.inputs)
+            ):
+                raise ValueError(f"it takes the inputs ({', '.join(plain)})")
+            found = self.type_rule(*types, **attrs)
+        except (TypeError, ValueError, IndexError) as error:
+            message = f"{self.name}({', '.join(map(str, types))}): {error}"
+            raise type(error)(at_user_line(message)) from None
+        results = found if self.has_many_outputs else [found]
+        return [TensorType(t.dtype, t.shape) if isinstance(t, Constant) else t for t in results]
+
+
+def register_op(
+    name: str,
+    signature: str,
+    *,
+    type_rule: Callable[..., Any],
+    kernel: Callable[..., Any] | None,
+    gradient: Callable[..., Any] | None = None,
+    memory: Literal["new", "shared"] = "shared",
+    reuses: tuple[int, ...] = (),
+    scoped: bool = False,
+) -> OpDef:
+    """Defines an op, and returns it as a function.
+
+    signature: such as `"x, y -> z"`. One argument on each side may be a list, `values*`. An input
+        marked `@axis` must be constant, and reaches the three functions as an attribute.
+    type_rule: `(*input_types, **attrs)` gives the output's type, or a list of them. Its
+        keyword-only parameters declare the attributes and their defaults.
+    kernel: `(*arrays, **attrs)` gives the output, or a list of them. It never changes its inputs.
+    gradient: `(g, output, *inputs, **attrs)` gives a gradient, or None, for each input. With
+        several outputs, `g` and `output` are lists, and `g` has None for an unused one.
+    memory: "new" promises that the outputs share memory with nothing, so they may be overwritten.
+    reuses: the inputs whose buffer the kernel can take as `out=`.
+    scoped: the kernel reads the round's `Scope`, so the op is never computed while tracing.
+    """
+    known = OPS.get(name)
+    if known and _home(known).startswith("beamfed."):
+        raise ValueError(f"There is a built-in op named {name}. Choose another name.")
+    left, _, right = signature.partition("->")
+    parameters = inspect.signature(type_rule).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+    inputs, outputs = _arguments(left), _arguments(right)
+    OPS[name] = OpDef(
+        name, inputs, outputs, defaults, type_rule, kernel, gradient, memory, reuses, scoped
+    )
+    return OPS[name]
+
+
+def find_op(name: str) -> OpDef:
+    if name not in OPS:
+        raise ValueError(
+            f"There is no op named {name!r}.{suggest(name, OPS)} "
+            "If it is your own, import the module that registers it first."
+        )
+    return OPS[name]
+
+
+def is_extension(op: OpDef) -> bool:
+    """Whether a process that has imported the graph and its intrinsics may still lack this op."""
+    return not _home(op).startswith(("beamfed.graph.", "beamfed.federated."))
+
+
+def _home(op: OpDef) -> str:
+    return str(getattr(op.type_rule, "__module__", ""))
+
+
+def _restore(fields: dict[str, Any]) -> OpDef:
+    return OPS.setdefault(fields["name"], OpDef(**fields))
+
+
+def _arguments(text: str) -> tuple[Argument, ...]:
+    words = text.replace(",", " ").split()
+    return tuple(Argument(w.strip("@*"), w.endswith("*"), w.startswith("@")) for w in words)
+
+
+def _stored(name: str, value: Any) -> Any:
+    if name == "value" or isinstance(value, np.ndarray):
+        array = as_array(value)
+        if array.flags.writeable:
+            array = array.copy()
+            array.flags.writeable = False
+        return array
+    if isinstance(value, type | np.dtype) or (name == "dtype" and value is not None):
+        return canonical_dtype(value)
+    if isinstance(value, list | tuple):
+        return tuple(_stored("", item) for item in value)
+    return value.item() if isinstance(value, np.generic) else value
