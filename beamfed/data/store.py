@@ -8,12 +8,13 @@ import functools
 import hashlib
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from beamfed.errors import InputError, check_format_version, suggest
+from beamfed.data.names import fold, require
+from beamfed.errors import InputError, check_format_version
 from beamfed.protos import store_pb2 as pb
 from beamfed.records import files, tfrecord
 from beamfed.records.tensors import STRING, Array, DType, dtype_from_code
@@ -47,6 +48,13 @@ class Clients:
             yield client, {name: rows[end - size : end] for name, rows in self.columns.items()}
 
 
+def columns_of(messages: Iterable[pb.Column]) -> dict[str, Column]:
+    return {
+        c.name: Column(c.name, dtype_from_code(c.dtype), tuple(c.shape), c.is_date, c.summary)
+        for c in messages
+    }
+
+
 def is_store(path: files.PathLike) -> bool:
     return files.exists(files.join(files.absolute(path), MANIFEST))
 
@@ -60,10 +68,7 @@ class Store:
             raise InputError(f"{path} is not a client store. Make one with `beamfed partition`.")
         self.manifest = tfrecord.read_message(pb.StoreManifest, files.join(self.path, MANIFEST))
         check_format_version(f"The store {path}", self.manifest.format_version, FORMAT_VERSION)
-        self.columns = {
-            c.name: Column(c.name, dtype_from_code(c.dtype), tuple(c.shape), c.is_date, c.summary)
-            for c in self.manifest.columns
-        }
+        self.columns = columns_of(self.manifest.columns)
         self._starts = np.cumsum([0, *(shard.clients for shard in self.manifest.shards)])
         self.clients = int(self._starts[-1])
         self.examples = sum(shard.examples for shard in self.manifest.shards)
@@ -78,21 +83,32 @@ class Store:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for stores of the same columns, clients and rows."""
-        schema = [(c.name, c.dtype, list(c.shape)) for c in self.manifest.columns]
+        schema = [(fold(c.name), c.dtype, list(c.shape)) for c in self.manifest.columns]
         digests = b"".join(shard.sha256 for shard in self.manifest.shards)
         return hashlib.sha256(repr(schema).encode() + digests).hexdigest()
 
     def column(self, name: str) -> Column:
-        if name not in self.columns:
-            raise InputError(
-                f"There is no column '{name}'.{suggest(name, self.columns)} "
-                f"The columns are: {', '.join(itertools.islice(self.columns, 30))}."
-            )
-        return self.columns[name]
+        """The column of this name, give or take letter case and spaces."""
+        return self.columns[require(name, self.columns)]
 
     def sizes(self, positions: Sequence[int] | Array) -> list[int]:
         """The number of rows of each of these clients, from the index alone."""
         return [rows for _, entries in self._locate(positions) for _, _, rows in entries]
+
+    def all_sizes(self) -> Array:
+        """The number of rows of every client. This reads the whole index."""
+        sizes = []
+        for shard in self.manifest.shards:
+            path, length = (
+                files.join(self.path, f"{shard.name}.index"),
+                shard.clients * INDEX_ENTRY.size,
+            )
+            _present(files.join(self.path, f"{shard.name}.tfrecord"), shard.bytes)
+            with files.open_read(_present(path, length)) as stream:
+                sizes.append(np.frombuffer(stream.read(length), "<i8")[2::3])
+            if sizes[-1].sum() != shard.examples:
+                raise tfrecord.DamagedFileError(path, "it disagrees with the manifest")
+        return np.concatenate(sizes)
 
     def read(self, positions: Sequence[int] | Array, names: Sequence[str] | None = None) -> Clients:
         """These clients in the order given, which is quickest when it ascends."""
@@ -111,9 +127,10 @@ class Store:
                     ids.append(parts[0].client)
                     sizes.append(rows)
                     records += parts
-        wanted = map(self.column, self.columns if names is None else names)
+        wanted = {name: self.column(name) for name in (self.columns if names is None else names)}
         slots = {name: slot for slot, name in enumerate(self.columns)}
-        return Clients(ids, sizes, {c.name: _decode(c, slots[c.name], records) for c in wanted})
+        columns = {name: _decode(c, slots[c.name], records) for name, c in wanted.items()}
+        return Clients(ids, sizes, columns)
 
     def _locate(
         self, positions: Sequence[int] | Array

@@ -35,7 +35,9 @@ class ColumnSummary(_message.Message):
     COUNTS_FIELD_NUMBER: _builtins.int
     MANY_VALUES_FIELD_NUMBER: _builtins.int
     MEAN_WORDS_FIELD_NUMBER: _builtins.int
+    AS_WRITTEN_FIELD_NUMBER: _builtins.int
     missing: _builtins.int
+    """empty text, NaN and infinities; the other fields leave these out"""
     mean: _builtins.float
     variance: _builtins.float
     min: _builtins.float
@@ -45,9 +47,13 @@ class ColumnSummary(_message.Message):
     many_values: _builtins.bool
     mean_words: _builtins.float
     """of a text column"""
+    as_written: _builtins.bool
+    """text in which spaces and words like NA were kept"""
     @_builtins.property
     def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Each distinct value of a scalar column as text, sorted, with its count. Empty if `many_values`."""
+        """Each distinct value of a scalar column as text, with its count. Numbers ascend, and whole ones
+        have no decimal point; booleans are 0 and 1. Empty if `many_values`: over 10,000, or an array.
+        """
 
     @_builtins.property
     def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -64,10 +70,11 @@ class ColumnSummary(_message.Message):
         counts: _abc.Iterable[_builtins.int] | None = ...,
         many_values: _builtins.bool = ...,
         mean_words: _builtins.float = ...,
+        as_written: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "integral", b"integral", "many_values", b"many_values", "max", b"max", "mean", b"mean", "mean_words", b"mean_words", "min", b"min", "missing", b"missing", "values", b"values", "variance", b"variance"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_written", b"as_written", "counts", b"counts", "integral", b"integral", "many_values", b"many_values", "max", b"max", "mean", b"mean", "mean_words", b"mean_words", "min", b"min", "missing", b"missing", "values", b"values", "variance", b"variance"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -174,6 +181,8 @@ class StoreManifest(_message.Message):
     PUBLIC_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
     SKIPPED_ROWS_FIELD_NUMBER: _builtins.int
+    ARBITRARY_CLIENTS_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     label: _builtins.str
     """the default label column, if one is known"""
@@ -181,6 +190,8 @@ class StoreManifest(_message.Message):
     """built-in data, whose statistics need no privacy budget"""
     origin: _builtins.str
     """JSON: the sources and settings that built it"""
+    arbitrary_clients: _builtins.bool
+    """test rows that name no clients, cut into blocks in file order"""
     @_builtins.property
     def columns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Column]: ...
     @_builtins.property
@@ -188,6 +199,10 @@ class StoreManifest(_message.Message):
     @_builtins.property
     def skipped_rows(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """by cause"""
+
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """what the user should know of how the files were read"""
 
     def __init__(
         self,
@@ -199,10 +214,12 @@ class StoreManifest(_message.Message):
         public: _builtins.bool = ...,
         origin: _builtins.str = ...,
         skipped_rows: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        arbitrary_clients: _builtins.bool = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "format_version", b"format_version", "label", b"label", "origin", b"origin", "public", b"public", "shards", b"shards", "skipped_rows", b"skipped_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arbitrary_clients", b"arbitrary_clients", "columns", b"columns", "format_version", b"format_version", "label", b"label", "notes", b"notes", "origin", b"origin", "public", b"public", "shards", b"shards", "skipped_rows", b"skipped_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,80 @@
+"""The options that say how to read DATA, shared by every command that takes it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from beamfed.cli.common import options
+from beamfed.errors import InputError
+
+if TYPE_CHECKING:
+    from beamfed.data.dataset import Dataset
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "--client": {"metavar": "COL", "help": "The column of client ids."},
+    "--label": {"metavar": "COL", "help": "The column to predict."},
+    "--client-per-file": {"is_flag": True, "help": "Each file is one client."},
+    "--split-into": {
+        "type": int,
+        "metavar": "N",
+        "help": "Deal the rows to N simulated clients; 1 is the centralized baseline.",
+    },
+    "--scheme": {
+        "type": click.Choice(["iid", "dirichlet", "shards"]),
+        "help": "How --split-into deals them.  [default: iid]",
+    },
+    "--alpha": {
+        "type": float,
+        "metavar": "X",
+        "help": "Of the Dirichlet split; lower is more skewed.  [default: 0.5]",
+    },
+    "--shards-per-client": {
+        "type": int,
+        "metavar": "N",
+        "help": "Of the shards split.  [default: 2]",
+    },
+    "--features": {"metavar": "A,B", "help": "The input columns.  [default: all others]"},
+    "--exclude": {"metavar": "A,B", "help": "Columns that are not input."},
+    "--task": {
+        "type": click.Choice(["classification", "regression"]),
+        "help": "In place of the guess.",
+    },
+    "--kind": {
+        "multiple": True,
+        "metavar": "COL=KIND",
+        "help": "Read a column as number, category, text, characters or date. May be repeated.",
+    },
+    "--header/--no-header": {"default": None, "help": "Whether a CSV file has a row of names."},
+    "--decimal": {"type": click.Choice([".", ","]), "help": "Settles what 1,234 means."},
+    "--date-order": {"type": click.Choice(["dmy", "mdy"]), "help": "Settles what 01/02/24 means."},
+    "--encoding": {"metavar": "NAME", "help": "Of text not in UTF-8, UTF-16 or Windows-1252."},
+    "--split-name": {"metavar": "NAME", "help": "The split of a TensorFlow Federated database."},
+}
+_KEYS = [flag.split("/")[0].removeprefix("--").replace("-", "_") for flag in _OPTIONS]
+
+data_options = options(*(click.option(flag, **details) for flag, details in _OPTIONS.items()))
+
+
+def dataset_from(source: str | Sequence[str], options: dict[str, Any], seed: int = 0) -> "Dataset":
+    """Loads DATA, and takes the data options out of a command's keyword arguments."""
+    from beamfed.data.dataset import load
+
+    given = {key: value for key in _KEYS if (value := options.pop(key, None)) is not None}
+    for key in ("features", "exclude"):
+        if key in given:
+            given[key] = _items(given[key])
+    columns = {}
+    for item in _items(",".join(given.pop("kind", ()))):
+        name, has_kind, kind = item.rpartition("=")
+        if not has_kind:
+            raise InputError(f"--kind takes COL=KIND, as in --kind {item}=category.")
+        columns[name.strip()] = kind.strip()
+    for key, scheme in (("alpha", "dirichlet"), ("shards_per_client", "shards")):
+        if key in given and given.get("scheme") != scheme:
+            raise InputError(f"--{key.replace('_', '-')} goes with --scheme {scheme}.")
+    return load(source, columns=columns, seed=seed, **given)
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]

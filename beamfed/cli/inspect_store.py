@@ -1,0 +1,64 @@
+"""What `inspect` and `partition` print of a store."""
+
+import datetime
+from typing import Any
+
+import click
+
+from beamfed.cli.common import print_json, print_table, show
+
+_MOST_COLUMNS = 40
+
+
+def show_store(path: str, as_json: bool) -> None:
+    from beamfed.data.overview import overview
+    from beamfed.data.store import Store
+
+    facts = overview(Store(path))
+    if as_json:
+        print_json(facts)
+        return
+    click.echo(f"{show(path)}: {facts['clients']:,} clients, {facts['examples']:,} rows\n")
+    rows = [
+        (name, column["type"], column["missing"] or "", _contents(column))
+        for name, column in facts["columns"].items()
+    ]
+    print_table([("column", "type", "missing", "holds"), *rows[:_MOST_COLUMNS]])
+    if len(rows) > _MOST_COLUMNS:
+        click.echo(f"  and {len(rows) - _MOST_COLUMNS:,} more, which --json lists")
+    sizes = ", ".join(f"{name} {size:,}" for name, size in facts["client_sizes"].items())
+    click.echo(f"\nRows in a client: {sizes}")
+    if facts["arbitrary_clients"]:
+        click.echo("The files name no clients, so these are blocks of rows in file order.")
+    if facts["label"]:
+        click.echo(f"Label: {show(facts['label'])}")
+    if skew := facts["label_skew"]:
+        click.echo(
+            f"Label skew: {skew['distance']:.2f}, where chance alone gives {skew['by_chance']:.2f} "
+            f"(0 is every client alike, 1 is no overlap)\n"
+            f"The median client has {skew['median_classes']:,} of {skew['classes']:,} "
+            + ("deciles" if skew["binned"] else "classes")
+        )
+    for cause, count in facts["skipped_rows"].items():
+        click.echo(f"Rows left out, with {cause}: {count:,}")
+
+
+def _contents(column: dict[str, Any]) -> str:
+    if "min" in column:
+        if column["type"] == "date":
+            return f"{_day(column['min'])} to {_day(column['max'])}"
+        low, high, mean = (show(column[key]) for key in ("min", "max", "mean"))
+        return f"{low} to {high}, mean {mean}"
+    if column["distinct"] == 0:
+        return "nothing"
+    if column["distinct"] is None:
+        return f"many values, of {column['mean_words']:.1f} words on average"
+    common = ", ".join(v if len(v) <= 16 else v[:13] + "..." for v in column["commonest"][:3])
+    return f"{column['distinct']:,} values: {common}" + (", ..." * (column["distinct"] > 3))
+
+
+def _day(seconds: float) -> str:
+    try:
+        return str(datetime.date(1970, 1, 1) + datetime.timedelta(seconds=seconds))
+    except OverflowError:
+        return f"{seconds:g} s"

@@ -1,0 +1,179 @@
+"""The ways to read a cell of text as a number or a date.
+
+A reading maps a column of text to numbers, null where a cell does not fit. Which one a file
+uses is settled only when all of it has been seen.
+"""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beamfed.records.tensors import Array
+
+MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
+# Missing among numbers and dates, but words like any other in a column of text.
+BLANKS = ("-", "--", "\u2013", "\u2014", ".", "none", "na", "n.a.", "n/a", "nan", "null", "nat")
+
+_SIGN = "[-+\u2212]?"
+_MONEY = "[$\u20ac\u00a3\u00a5]"
+_GAPS = " '\u00a0\u202f\u2019"  # these set thousands apart, too
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH_NUMBERS = {
+    spelling: number
+    for number, name in enumerate(_MONTHS.split(), 1)
+    for spelling in (name, name[:3], name[:4], str(number), f"{number:02}")
+}
+_TIME = (
+    r"(?:(?:T|,? +)(?P<H>\d\d?):(?P<M>\d\d)(?::(?P<S>\d\d(?:\.\d+)?))? ?(?P<half>[ap]m)?"
+    r" ?(?:Z|UTC|GMT|(?P<sign>[-+])(?P<zh>\d\d):?(?P<zm>\d\d)?)?)?"
+)
+_DAY, _YEAR = r"(?P<d>\d\d?)", r"(?P<y>\d{4}|\d\d)"
+_PLAIN_DATES = (
+    rf"(?P<y>\d{{4}})[-/.](?P<m>\d\d?)[-/.]{_DAY}",
+    rf"{_DAY}\.(?P<m>\d\d?)\.(?P<y>\d{{4}})",
+    rf"{_DAY}[- ](?P<m>[a-z]{{3,9}})\.?[- ]{_YEAR}",
+    rf"(?P<m>[a-z]{{3,9}})\.? {_DAY},? (?P<y>\d{{4}})",
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    kind: str  # number or date
+    patterns: tuple[str, ...]  # a cell that fits matches one of them
+    parse: Callable[[pa.Array], pa.Array]
+
+    def may_fit(self, cell: str) -> bool:
+        """A test of one cell, which rules most readings out before Arrow compiles a pattern."""
+        return any(re.match(pattern, cell) for pattern in self.patterns)
+
+
+def clean(cells: pa.Array) -> pa.Array:
+    """Without surrounding spaces, and null where a cell says that it is missing."""
+    cells = pc.utf8_trim_whitespace(cells)
+    return only(cells, pc.invert(pc.is_in(cells, pa.array(MISSING))))
+
+
+def only(values: pa.Array, keep: pa.Array) -> pa.Array:
+    """Null where `keep` is not true."""
+    if keep.true_count + values.null_count == len(values) and not values.null_count:
+        return values
+    return pc.if_else(keep, values, pa.scalar(None, values.type))
+
+
+def is_blank(cells: pa.Array) -> pa.Array:
+    return pc.is_in(pc.utf8_lower(cells), pa.array(BLANKS))
+
+
+def _numbers(decimal: str, thousands: str) -> Reading:
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{thousands}{_GAPS}]\d{{3}})+)"
+    digits = rf"(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:e[-+]?\d+)?"
+    unit = f"[ \u00a0\u202f]?(?:%|{_MONEY})"
+    pattern = rf"(?i)^{_SIGN}(?:{_MONEY} ?-?)?(?:{digits}(?:{unit})?|inf|infinity)$"
+
+    def parse(cells: pa.Array) -> pa.Array:
+        if decimal == "." or not pc.match_substring(cells, ".").true_count:
+            with contextlib.suppress(pa.ArrowInvalid):
+                return _cast_numbers(cells)
+        cells = only(cells, pc.match_substring_regex(cells, pattern))
+        plain = pc.replace_substring(pc.replace_substring(cells, "\u2212", "-"), "%", "e-2")
+        plain = pc.replace_substring_regex(plain, f"[{thousands}{_GAPS}]|{_MONEY}", "")
+        plain = pc.replace_substring(plain, decimal, ".")
+        fits = pc.match_substring_regex(plain, r"(?i)^[-+]?([\d.]+(e[-+]?\d+)?|inf|infinity)$")
+        return _cast_numbers(only(plain, fits))
+
+    return Reading("number", (pattern,), parse)
+
+
+def _cast_numbers(cells: pa.Array) -> pa.Array:
+    numbers = cells.cast(pa.float64())
+    if (pc.max(pc.abs(numbers)).as_py() or 0) >= 2**53:
+        with contextlib.suppress(pa.ArrowInvalid):
+            return cells.cast(pa.int64())
+    return numbers
+
+
+def _truths(cells: pa.Array) -> pa.Array:
+    return pc.index_in(pc.utf8_lower(cells), pa.array(["false", "true"])).cast(pa.bool_())
+
+
+def _dates(*day_patterns: str) -> Reading:
+    patterns = tuple(f"(?i)^{day}{_TIME}$" for day in (*_PLAIN_DATES, *day_patterns))
+
+    def parse(cells: pa.Array) -> pa.Array:
+        for zone in (None, "UTC"):
+            with contextlib.suppress(pa.ArrowInvalid):
+                cells[:8].cast(pa.timestamp("us", zone))  # a cast is slow to fail
+                return seconds(cells.cast(pa.timestamp("us", zone)))
+        coded = cells.dictionary_encode()
+        found = np.full(len(coded.dictionary), np.nan)
+        for pattern in patterns:
+            fields = pc.extract_regex(coded.dictionary, pattern)
+            if fields.null_count < len(fields):
+                found[fields.is_valid().to_numpy(False)] = _date_seconds(fields.drop_null())
+        return pa.array(found, from_pandas=True).take(coded.indices)
+
+    return Reading("date", patterns, parse)
+
+
+def _date_seconds(fields: pa.StructArray) -> Array:
+    """NaN for a day or a time that does not exist."""
+
+    def number(name: str) -> Array:
+        found: Array = pc.utf8_lpad(fields.field(name), 1, "0").cast(pa.float64()).to_numpy()
+        return found
+
+    def equals(name: str, text: str) -> Array:
+        found: Array = pc.equal(pc.utf8_lower(fields.field(name)), text).to_numpy(False)
+        return found
+
+    year, day, hour, minute, second = map(number, "ydHMS")
+    short = pc.utf8_length(fields.field("y")).to_numpy() == 2
+    year = year + short * np.where(year < 69, 2000, 1900)  # as POSIX's strptime does
+    spelt = pc.index_in(pc.utf8_lower(fields.field("m")), pa.array(list(_MONTH_NUMBERS)))
+    month = np.array([*_MONTH_NUMBERS.values(), 0])[spelt.fill_null(-1).to_numpy()]
+    months = ((year - 1970) * 12 + month - 1).astype(np.int64).astype("datetime64[M]")
+    first, following = ((months + n).astype("datetime64[D]").astype(np.int64) for n in (0, 1))
+    exists = (month > 0) & (day >= 1) & (day <= following - first)
+    exists &= (hour < 24) & (minute < 60) & (second < 61)
+    hour = np.where(equals("half", ""), hour, hour % 12 + 12 * equals("half", "pm"))
+    zone = (number("zh") * 60 + number("zm")) * np.where(equals("sign", "-"), -1, 1)
+    whole = (first + day - 1) * 86400 + hour * 3600 + (minute - zone) * 60
+    return np.where(exists, whole + np.round(second * 1e6) / 1e6, np.nan)
+
+
+def seconds(times: pa.Array) -> pa.Array:
+    """Arrow's dates, times and durations as float64 seconds, to the microsecond."""
+    if pa.types.is_date(times.type):
+        times = times.cast(pa.timestamp("ms"))
+    ticks = times.view(pa.int64() if times.type.bit_width == 64 else pa.int32())
+    scale = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[times.type.unit]
+    whole, part = np.divmod(ticks.fill_null(0).to_numpy(), scale)
+    return pa.array(whole + np.round(part * (1e6 / scale)) / 1e6, mask=is_null(times))
+
+
+def is_null(values: pa.Array) -> Array:
+    found: Array = values.is_null().to_numpy(zero_copy_only=False)
+    return found
+
+
+READINGS = {
+    ".": _numbers(".", ","),
+    ",": _numbers(",", "."),
+    "truth": Reading("number", ("(?i)^(true|false)$",), _truths),
+    "dmy": _dates(rf"{_DAY}[-/](?P<m>\d\d?)[-/]{_YEAR}"),
+    "mdy": _dates(rf"(?P<m>\d\d?)[-/]{_DAY}[-/]{_YEAR}"),
+}
+# Pairs that may both fit a column and yet disagree: 1,234 and 01/02/2024.
+RIVALS = {"decimal": (".", ","), "date_order": ("dmy", "mdy")}
+
+
+@functools.lru_cache(maxsize=4096)
+def looks_typed(cell: str) -> bool:
+    """Whether one cell could be a number, a truth value or a date."""
+    return any(reading.may_fit(cell) for reading in READINGS.values())

@@ -1,0 +1,245 @@
+"""`load`, which says what the data is, and `Dataset`, which builds its store."""
+
+import dataclasses
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from beamfed.data import builtin, formats, origin, pipeline, schema, sources, steps
+from beamfed.data.names import require, respell
+from beamfed.data.rows import Part, Request
+from beamfed.data.settings import Settings
+from beamfed.data.store import Column, Store, is_store
+from beamfed.data.survey import Survey, surveyed
+from beamfed.errors import InputError
+from beamfed.records import files
+from beamfed.records.tensors import Array
+from beamfed.runners import Runner
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset(Settings):
+    """Data and how to read it. `load` makes one."""
+
+    name: str
+    _parts: tuple[Part, ...] = field(repr=False)
+    _store: Store | None = field(default=None, repr=False)
+    _public: bool = field(default=False, repr=False)
+
+    def partition(
+        self,
+        out: files.PathLike,
+        *,
+        runner: Runner | None = None,
+        like: Mapping[str, Column] | None = None,
+    ) -> Store:
+        """The client store of this data, built at `out` unless it is there or is the source.
+
+        `like` takes the columns of the training data's store, when this is test data: they are
+        then read with the same names and types, and the rows need not name their clients.
+        """
+        if self._store is not None and _agrees(self._store, like):
+            return self._store
+        folder, request = files.absolute(out), self._request(like)
+        sources.check_scheme(folder)
+        is_new = not is_store(folder)
+        if is_new:
+            runner = runner or Runner()
+            paths = [part.path for part in self._parts if isinstance(part, sources.File)]
+            runner.check_paths(folder, *paths)
+            work = steps.Work(folder, request, origin.stamp_of(self._parts), self._public)
+            pipeline.build(work, self._parts, runner)
+        store = Store(folder)
+        if difference := origin.difference(store, request, self._parts):
+            raise InputError(
+                f"{out} holds another store: {difference}. Choose another --out, or delete it."
+            )
+        files.delete_tree(files.join(folder, steps.SCRATCH))  # a kill may have left it
+        for cause, count in sorted(store.manifest.skipped_rows.items()):
+            _log.warning("Left out %s with %s.", f"{count:,} row{'s' * (count > 1)}", cause)
+        for note in store.manifest.notes if is_new else ():
+            _log.warning("%s", note)
+        return store
+
+    def batches(self, like: Mapping[str, Column] | None = None) -> Iterator[dict[str, Array]]:
+        """Every row in file order, typed as in a store. It writes nothing and skips nothing.
+
+        Where `client` names a column that the files have, the ids come under that name.
+        """
+        request = self._request(like)
+        surveys = [Survey(part.name) for part in self._parts]
+        for part, survey in zip(self._parts, surveys, strict=True):
+            for _ in surveyed(part, request, survey, skip=False):
+                pass
+        if not any(survey.rows for survey in surveys):
+            raise InputError(f"{self.name} has no rows.")
+        decided = schema.decide(surveys, request)
+        for part, recipe in zip(self._parts, decided.recipes, strict=True):
+            for rows in surveyed(part, request, Survey(part.name), skip=False):
+                typed = schema.convert(rows.columns, len(rows.places), decided.columns, recipe)
+                if self.client is not None and rows.clients is not None:
+                    typed[self.client] = rows.clients.fill_null("")
+                yield {
+                    name: values.to_numpy(False) if isinstance(values, pa.Array) else values
+                    for name, values in typed.items()
+                }
+
+    def _request(self, like: Mapping[str, Column] | None) -> Request:
+        settings = Settings(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Settings)})
+        return Request(settings, None if like is None else _bare(like))
+
+
+def _bare(columns: Mapping[str, Column]) -> dict[str, Column]:
+    """Without the statistics, which would swell the job and play no part."""
+    return {
+        name: dataclasses.replace(c, summary=type(c.summary)(as_written=c.summary.as_written))
+        for name, c in columns.items()
+    }
+
+
+def _agrees(store: Store, like: Mapping[str, Column] | None) -> bool:
+    """Whether the store can serve as it is beside the other."""
+    for own, name in respell(store.columns, like or ()).items():
+        ours, theirs = store.columns[own], (like or {}).get(name)
+        if theirs and (own, ours.dtype, ours.shape) != (name, theirs.dtype, theirs.shape):
+            return False
+    return True
+
+
+def load(
+    source: Any,
+    *,
+    client: str | None = None,
+    label: str | None = None,
+    client_per_file: bool = False,
+    split_into: int | None = None,
+    scheme: str = "iid",
+    alpha: float = 0.5,
+    shards_per_client: int = 2,
+    features: Sequence[str] | None = None,
+    exclude: Sequence[str] = (),
+    task: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    seed: int = 0,
+    header: bool | None = None,
+    decimal: str | None = None,
+    date_order: str | None = None,
+    encoding: str | None = None,
+    split_name: str | None = None,
+) -> Dataset:
+    """Names a data set and says how to read it. Nothing is written until it is partitioned.
+
+    Args:
+      source: A store; `digits` or `synthetic`; a file, folder or glob, or a list of them; a
+        DataFrame, an Arrow table, or a dict of arrays whose first axis is the rows.
+      client: The column of client ids.
+      label: The column to predict. Rows without one are counted and left out.
+      client_per_file: Each file is one client.
+      split_into: Deal the rows to this many simulated clients; 1 is the centralized baseline.
+      scheme: How to deal them: `iid`, `dirichlet` (by `alpha`; lower is more skewed) or `shards`
+        (`shards_per_client` runs of rows sorted by label). `seed` fixes the deal.
+      features: The model's input columns. By default, all but the label and `exclude`.
+      task: `classification` or `regression`, in place of the guess.
+      columns: Kinds in place of the guesses, by column: `number`, `date`, or one of `category`,
+        `text` and `characters`, which keep the cells as they are written.
+      header: Whether a CSV file has a row of names, in place of the guess.
+      decimal: `.` or `,`, where a file does not show which `1,234` means.
+      date_order: `dmy` or `mdy`, where a file does not show which `01/02/2024` means.
+      encoding: Of text files that are not in UTF-8, UTF-16 or Windows-1252.
+      split_name: Which split of a TensorFlow Federated database. By default `train`, and `test`
+        for test data.
+    """
+    given: dict[str, Any] = {
+        "client": client,
+        "label": label,
+        "client_per_file": client_per_file,
+        "split_into": None if split_into is None else int(split_into),
+        "scheme": scheme,
+        "alpha": float(alpha),
+        "shards_per_client": int(shards_per_client),
+        "features": None if features is None else _names(features),
+        "exclude": _names(exclude),
+        "task": task,
+        "columns": dict(columns or {}),
+        "seed": int(seed),
+        "header": header,
+        "decimal": decimal,
+        "date_order": date_order,
+        "encoding": encoding,
+        "split_name": split_name,
+    }
+    if isinstance(source, list | tuple) and len(source) == 1:
+        source = source[0]
+    if isinstance(source, str) and builtin.is_named(source):
+        return _of_builtin(source, given)
+    if isinstance(source, Store):
+        return _of_store(source, given)
+    listed = source if isinstance(source, list | tuple) else [source]
+    if listed and all(isinstance(path, str | os.PathLike) for path in listed):
+        return _of_paths([os.fspath(path) for path in listed], given)
+    if client_per_file:
+        raise InputError("client_per_file needs files. Name the column of ids with client=.")
+    part = sources.in_memory(source)
+    return Dataset(name=part.name, _parts=(part,), **given)
+
+
+def _names(names: Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _of_builtin(name: str, given: dict[str, Any]) -> Dataset:
+    if given["client"] is not None or given["client_per_file"]:
+        raise InputError(f"{name} comes with its clients. To change them, use --split-into N.")
+    parts, defaults = builtin.find(name, given["seed"])
+    given |= {key: value for key, value in defaults.items() if given[key] is None}
+    return Dataset(name=name, _parts=tuple(parts), _public=True, **given)
+
+
+def _of_store(store: Store, given: dict[str, Any]) -> Dataset:
+    saved = origin.saved_settings(store)
+    given["client"], given["client_per_file"] = None, False  # its clients are settled
+
+    def own(name: str) -> str:
+        return require(name, store.columns, store.path)
+
+    if given["features"] is None and not given["exclude"]:
+        given["features"] = saved.get("features")
+        given["exclude"] = [name for name in saved.get("exclude", ()) if name in store.columns]
+    label = store.manifest.label or None if given["label"] is None else own(given["label"])
+    kinds = {name: kind for name, kind in saved.get("columns", {}).items() if name in store.columns}
+    given |= {
+        "label": label,
+        "features": given["features"] and tuple(map(own, given["features"])),
+        "exclude": tuple(map(own, given["exclude"])),
+        "task": given["task"] or (saved.get("task") if label == store.manifest.label else None),
+        "columns": kinds | {own(name): kind for name, kind in given["columns"].items()},
+    }
+    return Dataset(
+        name=store.path,
+        _parts=tuple(sources.of_store(store)),
+        _store=None if given["split_into"] else store,
+        _public=store.manifest.public,
+        **given,
+    )
+
+
+def _of_paths(paths: list[str], given: dict[str, Any]) -> Dataset:
+    for path in paths:
+        sources.check_scheme(path)
+    if len(paths) == 1 and is_store(paths[0]):
+        return _of_store(Store(paths[0]), given)
+    parts = sources.of_paths(paths, given["client_per_file"])
+    words = {w for part in parts for w in re.split("[^a-z0-9]+", os.path.basename(part.name))}
+    if "train" in words and words & {"test", "t10k"}:
+        _log.warning("%s has both training and test files, and all are read as one.", paths[0])
+    if given["label"] is None:
+        given["label"] = formats.default_label(parts[0].path, parts[0].name)
+    name = paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1:,} more"
+    return Dataset(name=name, _parts=tuple(parts), **given)

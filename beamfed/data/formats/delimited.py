@@ -1,0 +1,146 @@
+"""CSV, TSV and their kin. Every cell is read as text; types are settled later.
+
+Arrow parses each block that has one row on each line. A block with blank lines, quoted line
+breaks or a fault goes to Python's reader, which knows the line that it is on.
+"""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from beamfed.data import limits
+from beamfed.data.formats import layout as layouts
+from beamfed.data.formats import streams
+from beamfed.data.formats.layout import Layout
+from beamfed.data.rows import Request, Rows
+from beamfed.data.survey import too_many_columns
+from beamfed.errors import InputError
+from beamfed.records.tensors import Array
+
+_SAMPLE_CHARACTERS = 2**18
+_Block = tuple[list[pa.Array], Array, int]  # columns, each row's line, and the last line read
+
+
+def read(path: str, name: str, request: Request) -> Iterator[Rows]:
+    with streams.open_text(path, request.settings.encoding) as text:
+        sample = streams.read_lines(text, name, _SAMPLE_CHARACTERS)
+        sample += streams.read_lines(text, name, 8 * sample.find("\n") + 8)  # for wide tables
+        if max(map(sample.partition("\n")[0].count, ",;\t")) > 2 * limits.COLUMNS:
+            raise too_many_columns(name)
+        layout = layouts.detect(sample, name, request)
+        if layout is None:
+            return
+        line, notes = layout.skipped_lines, layout.notes
+        block = "".join(sample.split("\n", line)[line:])
+        while block := block + streams.read_lines(text, name):
+            parsed = _by_arrow(block, line, layout) or _by_python(block, text, line, layout, name)
+            columns, places, line = parsed
+            yield _rows(columns, places, layout, name, notes)
+            block, notes = "", ()
+
+
+def _by_arrow(block: str, line: int, layout: Layout) -> _Block | None:
+    dialect = layout.dialect
+    if dialect.delimiter == " " or "\0" in block or block.startswith("\ufeff"):
+        return None
+    if dialect.quoted and '"' in block:
+        # Arrow takes an unclosed quote without a word, and may swallow rows.
+        cell = rf'(?:"(?:[^"\n]++|"")*+"|[^"\n{dialect.delimiter}]*+)'
+        if not re.fullmatch(rf"(?:{cell}(?:[{dialect.delimiter}]{cell})*+\n)*+", block):
+            return None
+    names = list(map(str, range(len(layout.names))))
+    content = block.encode()
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(content),
+            pyarrow.csv.ReadOptions(
+                column_names=names, use_threads=False, block_size=len(content) + 1
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=dialect.delimiter, quote_char='"' if dialect.quoted else False
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if len(table) != block.count("\n"):
+        return None
+    columns = [column.combine_chunks() for column in table.columns]
+    return columns, np.arange(line + 1, line + len(table) + 1), line + len(table)
+
+
+def _by_python(block: str, rest: IO[str], line: int, layout: Layout, name: str) -> _Block:
+    """Reads on into `rest` if the block ends inside a quoted cell."""
+    lines = itertools.chain(io.StringIO(block), iter(lambda: rest.readline(limits.ROW_BYTES), ""))
+    reader = layout.dialect.reader(lines)
+    width, count = len(layout.names), block.count("\n")
+    least = max(slot for slot, column in enumerate(layout.names, 1) if column is not None)
+    rows, places = [], []
+    while reader.line_num < count:
+        start = line + reader.line_num + 1
+        try:
+            row = next(reader)
+        except csv.Error:
+            raise InputError(
+                f"{name}, line {start}: a quoted cell is not closed, or has text after its "
+                'closing quote. Close it, and write a quote inside a cell as two ("").'
+            ) from None
+        if len(row) != width:
+            if not "".join(row).strip():
+                continue
+            if len(row) < least or "".join(row[width:]).strip():
+                raise InputError(_wrong_width(f"{name}, line {start}", len(row), layout))
+            row = (row + [""] * width)[:width]
+        rows.append(row)
+        places.append(start)
+    columns = [pa.array([row[slot] for row in rows], pa.string()) for slot in range(width)]
+    return columns, np.array(places, np.int64), line + reader.line_num
+
+
+def _wrong_width(where: str, found: int, layout: Layout) -> str:
+    width = len(layout.names)
+    advice = "Fill in the row, or remove it if it is a note or was cut short."
+    if found > width:
+        advice = f"Put quotes around any cell that contains {layout.dialect.delimiter!r}."
+    above = "header" if layout.header else "first row"
+    return f"{where}: the row has {found} cell{'s' * (found > 1)} and the {above} {width}. {advice}"
+
+
+def _rows(
+    columns: list[pa.Array], places: Array, layout: Layout, name: str, notes: tuple[str, ...]
+) -> Rows:
+    """Without rows of empty cells, and without the header where files were joined end to end."""
+    if layout.dialect.padded:
+        columns = [pc.utf8_ltrim(column, " ") for column in columns]
+    keep = ~_rows_equal_to([""] * len(columns), columns)
+    if layout.header and len(columns) > 1 and not any(map(str.isdecimal, layout.header)):
+        keep &= ~_rows_equal_to(layout.header, columns)
+    if not keep.all():
+        columns, places = [column.filter(keep) for column in columns], places[keep]
+    named = {}
+    for slot, (title, column) in enumerate(zip(layout.names, columns, strict=True)):
+        if title is not None:
+            named[title] = column
+        elif slot and (filled := ~_rows_equal_to([""], [column])).any():
+            raise InputError(
+                f"{name}, line {places[filled.argmax()]}: cell {slot + 1} has a value, and its "
+                "column has no name. Name the column in a header row, or empty the cell."
+            )
+    return Rows(named, places, "line", frozenset(named), notes=notes)
+
+
+def _rows_equal_to(cells: list[str], columns: list[pa.Array]) -> Array:
+    equal = np.ones(len(columns[0]), bool)
+    for cell, column in zip(cells, columns, strict=True):
+        equal &= pc.equal(pc.utf8_trim(column, " \t\u00a0\ufeff"), cell).to_numpy(False)
+        if not equal.any():
+            break
+    return equal

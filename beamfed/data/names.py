@@ -1,0 +1,50 @@
+"""Column names, which match whatever their letter case and spacing."""
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+
+from beamfed.errors import InputError, suggest
+
+
+def fold(name: str) -> str:
+    """One spelling for `User ID`, `user_id` and ` USER-ID `."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def respell(names: Collection[str], wanted: Iterable[str]) -> dict[str, str]:
+    """Maps each name to the wanted one that it alone resembles, or else to itself."""
+    spelling = {name: name for name in names}
+    wanted = dict.fromkeys(wanted)
+    alike: dict[str, list[str]] = {}
+    for name in spelling.keys() - wanted:
+        alike.setdefault(fold(name), []).append(name)
+    for name in wanted:
+        if name not in spelling and len(found := alike.pop(fold(name), [])) == 1:
+            spelling[found[0]] = name
+    return spelling
+
+
+def require(name: str, names: Collection[str], where: str = "") -> str:
+    """The one of `names` that `name` means."""
+    if name in names:
+        return name
+    for found, spelling in respell(names, [name]).items():
+        if spelling == name:
+            return found
+    start = f"{where} has" if where else "There is"
+    raise InputError(
+        f"{start} no column {name!r}.{suggest(name, names)} The columns are: {listing(names)}."
+    )
+
+
+def listing(names: Collection[str], most: int = 30) -> str:
+    shown = (n if n.isprintable() and len(n) <= 60 else quote(n) for n in names)
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(itertools.islice(shown, most)) + rest
+
+
+def quote(text: str, most: int = 40) -> str:
+    """A short and harmless form of the data's text, for a message."""
+    return repr(text if len(text) <= most else text[:most] + "...")

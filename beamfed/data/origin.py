@@ -1,0 +1,88 @@
+"""What a store was built from, so that it is built once and never mistaken for another."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from beamfed.data.rows import Part, Request
+from beamfed.data.settings import Settings
+from beamfed.data.store import Store
+
+_SOURCES_LISTED = 50  # the manifest must not grow with the population
+
+
+def describe(request: Request, sources: Sequence[tuple[str, str]], stamp: str) -> str:
+    """The manifest's `origin`. Each source is a name and a digest."""
+    return json.dumps(
+        {
+            "settings": _settings(request),
+            "sources": sources[:_SOURCES_LISTED],
+            "source_count": len(sources),
+            "content": _digest(digest for _, digest in sources),
+            "stamp": stamp,
+        }
+    )
+
+
+def stamp_of(parts: Sequence[Part]) -> str:
+    return _digest(part.stamp() for part in parts)
+
+
+def saved_settings(store: Store) -> dict[str, Any]:
+    return dict(_saved(store).get("settings", {}))
+
+
+def difference(store: Store, request: Request, parts: Sequence[Part]) -> str | None:
+    """How the store differs from the one that these would build, if it does."""
+    saved = _saved(store)
+    if not saved:
+        return "it does not say what it was built from"
+    for name, value in _settings(request).items():
+        if (before := saved["settings"].get(name)) != value:
+            if name == "like":
+                return "it was built to match other training data"
+            flag = "--kind" if name == "columns" else "--" + name.replace("_", "-")
+            return f"it was built with {_show(flag, before)}, not {_show(flag, value)}"
+    if saved["source_count"] != len(parts):
+        return f"it was built from {saved['source_count']:,} sources, not {len(parts):,}"
+    if saved["stamp"] == stamp_of(parts):
+        return None
+    digests = [part.digest() for part in parts]
+    for (name, before), part, digest in zip(saved["sources"], parts, digests, strict=False):
+        if before != digest:
+            same = name == part.name
+            return f"{name} has changed" if same else f"it was built from {name}, not {part.name}"
+    return None if saved["content"] == _digest(digests) else "one of the files has changed"
+
+
+def _saved(store: Store) -> dict[str, Any]:
+    saved: dict[str, Any] = json.loads(store.manifest.origin or "{}")
+    return saved
+
+
+def _settings(request: Request) -> dict[str, Any]:
+    found = {f.name: getattr(request.settings, f.name) for f in dataclasses.fields(Settings)}
+    found["columns"] = dict(found["columns"])
+    if not request.settings.split_into:
+        found["seed"] = None  # it plays no part, so runs of any seed share the store
+    if request.like is not None:
+        like = request.like.values()
+        found["like"] = _digest(
+            repr((c.name, c.dtype.str, c.shape, c.is_date, c.summary.as_written)) for c in like
+        )
+    return {"like": None, **json.loads(json.dumps(found))}
+
+
+def _show(flag: str, value: object) -> str:
+    if value is None or value is False or value in ([], {}):
+        return f"no {flag}"
+    if isinstance(value, dict):
+        value = [f"{name}={kind}" for name, kind in value.items()]
+    text = ",".join(value) if isinstance(value, list) else value
+    return flag if value is True else f"{flag} {text}"
+
+
+def _digest(texts: Iterable[str]) -> str:
+    return hashlib.sha256(json.dumps(list(texts)).encode()).hexdigest()

@@ -1,0 +1,101 @@
+"""What every source gives: blocks of rows as Arrow arrays, and where they came from."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from beamfed.data.settings import Settings
+from beamfed.data.store import Column
+from beamfed.records.tensors import Array
+
+BLOCK_BYTES = 8 * 2**20
+
+
+@dataclass(frozen=True)
+class Rows:
+    columns: dict[str, pa.Array]
+    places: Array  # each row's number in its source, for messages
+    unit: str = "row"  # what `places` counts
+    untyped: frozenset[str] = frozenset()  # columns of text that may spell numbers
+    sparse: bool = False  # a column that is not mentioned is missing, as in JSON
+    clients: pa.Array | None = None  # where the format itself names them
+    notes: tuple[str, ...] = ()
+
+    def place(self, index: int) -> str:
+        return f"{self.unit} {self.places[index]}"
+
+
+@dataclass(frozen=True)
+class Request:
+    """Settings, with the columns of the store that the result must resemble."""
+
+    settings: Settings
+    like: Mapping[str, Column] | None = None
+
+    @property
+    def named(self) -> list[str]:
+        return [*self.settings.named, *(self.like or ())]
+
+
+class Part(Protocol):
+    """A piece of a source that one worker reads: a file, or some generated clients."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int:
+        """Roughly its bytes, by which small parts are grouped into tasks."""
+
+    def read(self, request: Request) -> Iterator[Rows]: ...
+
+    def digest(self) -> str:
+        """Equal for equal content."""
+
+    def stamp(self) -> str:
+        """Quick to get, and changes whenever the content does."""
+
+
+def numbered(columns: dict[str, pa.Array], start: int, **details: Any) -> Rows:
+    """A block that follows `start` earlier rows."""
+    count = len(next(iter(columns.values()), ()))
+    return Rows(columns, np.arange(start + 1, start + count + 1), **details)
+
+
+def rows_in_a_block(total_bytes: int, rows: int) -> int:
+    return max(1, BLOCK_BYTES * rows // max(total_bytes, rows, 1))
+
+
+def from_numpy(array: Array) -> pa.Array:
+    """A column whose rows are the array's first axis."""
+    flat = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1)
+    if flat.dtype.kind == "M":
+        flat = flat.astype("datetime64[us]")
+    # Arrow would end fixed-width text at its first zero byte.
+    column = from_values(flat.tolist()) if flat.dtype.kind in "OUST" else pa.array(flat)
+    if 0 in array.shape[1:]:
+        return pa.nulls(len(array))
+    for axis in range(array.ndim - 1, 0, -1):
+        column = pa.FixedSizeListArray.from_arrays(column, array.shape[axis])
+    return column
+
+
+def from_values(values: list[Any]) -> pa.Array:
+    """A column of Python values. Where their types are mixed, each becomes text."""
+    first = next((value for value in values if value is not None), None)
+    if isinstance(first, np.ndarray) and first.ndim > 1:
+        values = [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError):
+        return pa.array([_as_text(value) for value in values], pa.string())
+
+
+def _as_text(value: object) -> str | None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    return " ".join(map(str, value)) if isinstance(value, list) else str(value)

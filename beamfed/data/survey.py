@@ -1,0 +1,267 @@
+"""The first pass over a part: its rows are tidied, and what each column could be is noted."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beamfed.data import arrays, cells, limits
+from beamfed.data.cells import READINGS, RIVALS
+from beamfed.data.names import listing, quote, require, respell
+from beamfed.data.rows import Part, Request, Rows
+from beamfed.data.settings import TEXT_KINDS
+from beamfed.errors import InputError
+from beamfed.records.tensors import STRING, DType
+
+STRAY_SHARE = 0.05  # text with no more than this share of other cells was meant to be numbers
+
+
+@dataclass
+class Fit:
+    """How well one reading suits a column's text."""
+
+    hits: int = 0
+    misses: int = 0
+    first_miss: str = ""
+    whole: bool = True
+
+
+@dataclass
+class Evidence:
+    """What one column of one part was seen to hold."""
+
+    present: int = 0  # rows that have a value
+    gaps: bool = False  # some value that is present is, or contains, a missing number
+    shapes: dict[tuple[int, ...] | None, str] = field(default_factory=dict)  # None is ragged
+    dtypes: set[DType] = field(default_factory=set)  # of numbers that came as numbers
+    dates: bool = False
+    whole: bool = True
+    low: float = math.inf
+    high: float = -math.inf
+    text_bytes: int = 0
+    fits: dict[str, Fit] = field(default_factory=dict)  # empty if nothing came as text
+    disputes: dict[str, str] = field(default_factory=dict)  # a cell on which rivals disagree
+
+
+@dataclass
+class Survey:
+    name: str
+    rows: int = 0
+    client_bytes: int = 0
+    names_clients: bool = False
+    sparse: bool = False
+    has_client_column: bool = False
+    columns: dict[str, Evidence] = field(default_factory=dict)
+    left_out: set[str] = field(default_factory=set)  # unused, and neither numbers nor text
+    skipped: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+
+
+def wanted_kind(name: str, request: Request) -> str | None:
+    """`number`, `date` or `text`, if the other store or the user has decided."""
+    if column := (request.like or {}).get(name):
+        return "text" if column.dtype == STRING else "date" if column.is_date else "number"
+    kind = request.settings.columns.get(name)
+    return "text" if kind in TEXT_KINDS else kind
+
+
+def is_as_written(name: str, request: Request) -> bool:
+    if column := (request.like or {}).get(name):
+        return column.summary.as_written
+    return request.settings.columns.get(name) in TEXT_KINDS
+
+
+def surveyed(part: Part, request: Request, survey: Survey, *, skip: bool) -> Iterator[Rows]:
+    """Yields the part's tidy rows, and fills in `survey`.
+
+    With `skip`, rows that lack their client id or their label are counted and left out.
+    """
+    for raw in part.read(request):
+        survey.sparse |= raw.sparse
+        survey.notes += raw.notes
+        rows = _tidy(raw, request, survey)
+        if skip:
+            rows = _complete_rows(rows, request, survey)
+        for name, values in rows.columns.items():
+            evidence = survey.columns.setdefault(name, Evidence())
+            _observe(evidence, name, values, rows, request)
+        if len(survey.columns) > limits.COLUMNS:
+            raise too_many_columns(survey.name)
+        survey.rows += len(rows.places)
+        if rows.clients is not None:
+            survey.names_clients = True
+            survey.client_bytes += _text_bytes(rows.clients)
+        if len(rows.places):
+            yield rows
+
+
+def too_many_columns(where: str) -> InputError:
+    return InputError(
+        f"{where} has over {limits.COLUMNS:,} columns, which is the limit. "
+        "Save them as one array column, in NPZ or Parquet."
+    )
+
+
+def _tidy(raw: Rows, request: Request, survey: Survey) -> Rows:
+    """Columns under the user's spelling of their names, with the client ids set apart."""
+    settings = request.settings
+    flat = dict(arrays.flatten(raw.columns))
+    if len(flat) > limits.COLUMNS:
+        raise too_many_columns(survey.name)
+    columns, untyped, clients = {}, set(), raw.clients
+    for found, name in respell(flat, request.named).items():
+        values = flat[found]
+        as_text = name == settings.client or wanted_kind(name, request) == "text"
+        if as_text or not arrays.is_number(arrays.leaf_type(values.type)):
+            try:
+                values = arrays.as_text(values)
+            except pa.ArrowException:
+                if name != settings.client and not is_needed(name, request):
+                    survey.left_out.add(name)
+                    continue
+                raise InputError(
+                    f"{survey.name}: column {name!r} holds {values.type}, which is neither "
+                    "numbers nor UTF-8 text. Decode it to arrays, or leave it out with --exclude."
+                ) from None
+        if name == settings.client:
+            survey.has_client_column = True
+            clients = pc.utf8_trim(values, " \t") if found in raw.untyped else values
+            continue
+        is_untyped = found in raw.untyped or wanted_kind(name, request) in ("number", "date")
+        if is_untyped and values.type == pa.string() and not is_as_written(name, request):
+            values = cells.clean(values)
+            untyped.add(name)
+        columns[name] = values
+    if settings.client is not None and clients is None and request.like is None and raw.sparse:
+        clients = pa.nulls(len(raw.places), pa.string())
+    if clients is not None:
+        clients = arrays.as_text(clients)
+    return Rows(columns, raw.places, raw.unit, frozenset(untyped), raw.sparse, clients)
+
+
+def is_needed(name: str, request: Request) -> bool:
+    return request.settings.uses(name) and (request.like is None or name in request.like)
+
+
+def check_names(survey: Survey, names: list[str], request: Request) -> None:
+    """Refuses settings that name a column which is not among `names`."""
+    settings = request.settings
+    needed = [settings.label, *(settings.features or ())]
+    if request.like is None:
+        needed += [name for name in settings.columns if name != settings.client]
+        if not survey.has_client_column:
+            needed.insert(0, settings.client)
+        if not survey.names_clients and not (settings.split_into or settings.client):
+            raise InputError(
+                f"Say who the clients of {survey.name} are: a column (--client COL), one for each "
+                f"file (--client-per-file), or simulated ones (--split-into N). "
+                f"The columns are: {listing(names)}."
+            )
+    for name in needed:
+        if name is not None:
+            require(name, names, survey.name)
+
+
+def _complete_rows(rows: Rows, request: Request, survey: Survey) -> Rows:
+    settings = request.settings
+    if not rows.sparse:  # a mistaken name is refused at the first block, however large the file
+        survey.names_clients |= rows.clients is not None
+        check_names(survey, list(rows.columns), request)
+    needed = {} if rows.clients is None else {"no client id": rows.clients}
+    if settings.label is not None:
+        needed["no label"] = rows.columns.get(settings.label, pa.nulls(len(rows.places)))
+    keep = np.ones(len(rows.places), bool)
+    for cause, values in needed.items():
+        lacking = keep & arrays.is_missing(values).to_numpy(zero_copy_only=False)
+        if lacking.any():
+            if not survey.skipped[cause]:
+                first = rows.place(int(lacking.argmax()))
+                survey.notes.append(f"{survey.name}, {first}, is its first row with {cause}.")
+            survey.skipped[cause] += int(lacking.sum())
+            keep &= ~lacking
+    if keep.all():
+        return rows
+    columns = {name: values.filter(keep) for name, values in rows.columns.items()}
+    clients = None if rows.clients is None else rows.clients.filter(keep)
+    return Rows(columns, rows.places[keep], rows.unit, rows.untyped, rows.sparse, clients)
+
+
+def _observe(seen: Evidence, name: str, values: pa.Array, rows: Rows, request: Request) -> None:
+    present = pc.invert(arrays.is_missing(values))
+    if not present.true_count:
+        if pa.types.is_floating(values.type):
+            seen.dtypes.add(np.dtype(values.type.to_pandas_dtype()))
+        return
+    if present.false_count:
+        values = values.filter(present)
+        rows = Rows({}, rows.places[present.to_numpy(False)], rows.unit, rows.untyped)
+    seen.present += len(values)
+    if values.type != pa.string():
+        _observe_numbers(seen, values, rows)
+        return
+    seen.shapes.setdefault((), rows.place(0))
+    seen.text_bytes += _text_bytes(values)
+    kind = wanted_kind(name, request)
+    kinds = [kind] if kind else ["number", "date"] if name in rows.untyped else ["date"]
+    if name == request.settings.label and kind is None:
+        kinds.remove("date")  # classes keep their names
+    _observe_text(seen, values, rows, kinds)
+
+
+def _observe_numbers(seen: Evidence, values: pa.Array, rows: Rows) -> None:
+    try:
+        items, shape = arrays.unnest(values)
+    except arrays.RaggedError as error:
+        seen.shapes.setdefault(None, rows.place(error.row))
+        return
+    seen.shapes.setdefault(shape, rows.place(0))
+    seen.dates |= arrays.is_date(items.type)
+    seen.gaps |= items.null_count > 0
+    if items.null_count < len(items):
+        numbers = arrays.as_numbers(items).drop_null().to_numpy(zero_copy_only=False)
+        seen.dtypes.add(numbers.dtype)
+        seen.whole &= numbers.dtype.kind != "f" or bool((numbers == np.trunc(numbers)).all())
+        seen.low = min(seen.low, numbers.min().item())
+        seen.high = max(seen.high, numbers.max().item())
+
+
+def _observe_text(seen: Evidence, text: pa.Array, rows: Rows, kinds: list[str]) -> None:
+    def show(index: int) -> str:
+        return f"{rows.place(index)}: {quote(text[index].as_py())}"
+
+    start = [cell for cell in text[:4].to_pylist() if cell.lower() not in cells.BLANKS]
+    parsed = {}
+    for name, reading in READINGS.items():
+        fit = seen.fits.setdefault(name, Fit())
+        hopeless = fit.misses > max(1, STRAY_SHARE * fit.hits) or reading.kind not in kinds
+        if hopeless or (len(start) > 1 and not any(map(reading.may_fit, start))):
+            fit.misses += len(text)
+            first = text.index(start[0]).as_py() if start and not fit.first_miss else 0
+            fit.first_miss = fit.first_miss or show(first)
+            continue
+        numbers = reading.parse(text)
+        missed = cells.is_null(numbers)
+        if missed.any():
+            blank = cells.is_blank(text).to_numpy(zero_copy_only=False)
+            seen.gaps |= bool(blank.any())
+            missed &= ~blank
+            fit.misses += int(missed.sum())
+            fit.first_miss = fit.first_miss or (show(int(missed.argmax())) if missed.any() else "")
+        fit.hits += len(numbers) - numbers.null_count
+        if numbers.type == pa.float64():
+            found = numbers.drop_null().to_numpy()
+            fit.whole &= bool(((found == np.trunc(found)) & (np.abs(found) < 2**53)).all())
+        parsed[name] = numbers.cast(pa.float64(), safe=False)
+    for option, (one, other) in RIVALS.items():
+        if one in parsed and other in parsed and option not in seen.disputes:
+            differ = pc.not_equal(parsed[one], parsed[other])
+            if differ.true_count:
+                seen.disputes[option] = show(differ.index(True).as_py())
+
+
+def _text_bytes(text: pa.Array) -> int:
+    return int(pc.sum(pc.binary_length(text)).as_py() or 0)
