@@ -12,4 +12,4 @@ def kernel_error(op: Operation, error: Exception) -> KernelError:
     if isinstance(error, KernelError):
         return error
     where = f" at {op.location}" if op.location else ""
-    return KernelError(f"op {op.type}{where}: {error or type(error).__name__}")
+    return KernelError(f"op {op.type}{where}: {str(error) or type(error).__name__}")

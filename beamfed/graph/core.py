@@ -71,10 +71,10 @@ class Tensor(Output):
     __hash__ = Output.__hash__
 
     def __eq__(self, other: object) -> Any:
-        return self._compute("equal", self, other)
+        return False if other is None else self._compute("equal", self, other)
 
     def __ne__(self, other: object) -> Any:
-        return self._compute("not_equal", self, other)
+        return True if other is None else self._compute("not_equal", self, other)
 
 
 class Operation:
@@ -191,10 +191,9 @@ class Graph:
         array = as_array(value)
         if array.size > 1 and not any(array.strides):
             # One value repeated, such as a model's zeros, stays small in the plan.
-            scalar = array[(*[0] * array.ndim, ...)]
-            return self._add(registry.OPS["BroadcastTo"], [scalar], {"shape": array.shape}).output(
-                0
-            )
+            scalar = array.flat[:1].reshape(())
+            spread = self._add(registry.OPS["BroadcastTo"], [scalar], {"shape": array.shape})
+            return spread.output(0)
         return self._add(CONST, (), CONST.complete({"value": array})).output(0)
 
     def _capture(self, foreign: Output) -> Output:
@@ -218,6 +217,7 @@ class OpBuilder:
         self._attrs: dict[str, Any] = {}
 
     def add_input(self, value: Output) -> Self:
+        self._check_outputs([value])
         argument = self._next_argument(is_list=False)
         if not argument.is_static:
             self._inputs.append(value)
@@ -228,6 +228,7 @@ class OpBuilder:
         return self
 
     def add_input_list(self, values: Sequence[Output]) -> Self:
+        self._check_outputs(values)
         self._next_argument(is_list=True)
         self._inputs += values
         return self
@@ -239,6 +240,13 @@ class OpBuilder:
     def build(self) -> Operation:
         attrs = self._definition.complete(self._attrs)
         return self._graph._add(self._definition, self._inputs, attrs, self._name)
+
+    def _check_outputs(self, values: Sequence[Any]) -> None:
+        for value in values:
+            if isinstance(value, Operation):
+                raise TypeError(at_user_line(f"An input is an Output. Use {value}.output(0)."))
+            if isinstance(value, Output) and value.op.graph is not self._graph:
+                self._graph._capture(value)
 
     def _next_argument(self, is_list: bool) -> Argument:
         while self._pending and self._pending[0].name in self._attrs:
@@ -274,7 +282,7 @@ def apply(
     location: str | None = None,
 ) -> list[Value]:
     """Adds a node, or computes at once if nothing about it is unknown: constants fold here."""
-    values = [v if isinstance(v, Output) else as_array(v) for v in inputs]
+    values: list[Value] = [v if isinstance(v, Output) else as_array(v) for v in inputs]
     homes = [v.op.graph for v in values if isinstance(v, Output)]
     graph = current_graph() or next(iter(homes), None)
     if not homes and definition.kernel is not None and not (graph and definition.scoped):

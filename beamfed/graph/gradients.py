@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from beamfed.graph import tracing, tree
-from beamfed.graph.core import Output, Tensor, Value
+from beamfed.graph.core import Operation, Output, Tensor, Value
 from beamfed.graph.function import ancestors
 from beamfed.graph.locations import at_user_line
 from beamfed.graph.operators import ops
-from beamfed.graph.types import SequenceType, TensorType, tensor_within
+from beamfed.graph.types import SequenceType, TensorType, is_assignable, tensor_within
 
 
 def value_and_grad(function: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
@@ -23,6 +23,8 @@ def value_and_grad(function: Callable[..., Any], has_aux: bool = False) -> Calla
     def differentiated(first: Any, *args: Any, **kwargs: Any) -> Any:
         def both(point: Any) -> Any:
             found = function(point, *args, **kwargs)
+            if has_aux and not (isinstance(found, tuple | list) and len(found) == 2):
+                raise TypeError(at_user_line("With has_aux, the function returns (result, aux)."))
             result = found[0] if has_aux else found
             kind = tracing.type_of(result)
             if not isinstance(kind, TensorType) or kind.shape != () or kind.dtype.kind != "f":
@@ -84,8 +86,25 @@ def backpropagate(
         # A rule may leave out trailing inputs that have no gradient.
         gradients = found if isinstance(found, list | tuple) else [found]
         for value, gradient in zip(op.inputs, gradients, strict=False):
-            accumulate(value, gradient)
+            if gradient is not None and value in active:
+                accumulate(value, _shaped_like(value, gradient, op))
     return [totals.get(source.handle) for source in sources]
+
+
+def _shaped_like(value: Output, gradient: Value, op: Operation) -> Value:
+    """Checks a rule's result, and restores the dimensions that are known of `value`."""
+    where = f" at {op.location}" if op.location else ""
+    if gradient is NotImplemented:
+        raise TypeError(f"{op.type}{where} has no gradient for its input of {value.type}.")
+    wanted, found = value.type, tracing.type_of(gradient)
+    if not isinstance(wanted, TensorType) or is_assignable(wanted, found):
+        return gradient
+    if isinstance(found, TensorType) and found.dtype == wanted.dtype:
+        given = (None,) * value.ndim if found.shape is None else found.shape
+        pairs = zip(wanted.dims, given, strict=False)
+        if len(given) == value.ndim and all(None in (a, b) or a == b for a, b in pairs):
+            return ops().reshape(gradient, ops().shape(value))
+    raise TypeError(f"The gradient of {op.type}{where} is {found} for an input of {wanted}.")
 
 
 def is_float(value: Output) -> bool:

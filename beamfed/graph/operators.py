@@ -12,6 +12,8 @@ _NUMPY_NAMES = {
     "rint": "round",
     "amax": "max",
     "amin": "min",
+    "around": "round",
+    "astype": "cast",
 }
 
 
@@ -53,6 +55,9 @@ class Arithmetic:
     __gt__, __ge__ = _forward("greater"), _forward("greater_equal")
     __neg__, __abs__, __invert__ = _forward("negative"), _forward("abs"), _forward("invert")
 
+    def __pos__(self) -> Any:
+        return self
+
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         return (
             self.__array_function__(ufunc, (), args, kwargs)
@@ -62,7 +67,11 @@ class Arithmetic:
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = _NUMPY_NAMES.get(function.__name__, function.__name__)
-        if name not in ops().__all__ or "out" in kwargs:
+        if "out" in kwargs:
+            _refuse("A traced value cannot be written into an array. Write a = a + b, not a += b.")
+        if name == "ndim":
+            return args[0].ndim
+        if name not in ops().__all__:
             _refuse(
                 f"numpy.{function.__name__} cannot take a traced value. See bf.ops for what can."
             )
@@ -78,7 +87,8 @@ class Arithmetic:
     def _no_value(self, *args: Any, **kwargs: Any) -> NoReturn:
         _refuse(
             "A traced value has no content until the computation runs, so it cannot become a "
-            "Python number or a NumPy array. Use the functions of bf.ops, such as cast and stack."
+            "Python number or a NumPy array, nor index one. Use the functions of bf.ops, such as "
+            "cast, stack and take."
         )
 
     __array__ = __float__ = __int__ = __index__ = _no_value
@@ -95,7 +105,10 @@ class ArrayMethods(Arithmetic):
     any, all = _forward("any"), _forward("all")
     argmax, argmin = _forward("argmax"), _forward("argmin")
     squeeze, ravel, flatten = _forward("squeeze"), _forward("ravel"), _forward("ravel")
-    T = property(_forward("transpose"))
+    dot, round, take = _forward("dot"), _forward("round"), _forward("take")
+    repeat, swapaxes, argsort = _forward("repeat"), _forward("swapaxes"), _forward("argsort")
+    T, size = property(_forward("transpose")), property(_forward("size"))
+    mT = property(lambda self: ops().swapaxes(self, -1, -2))
 
     def reshape(self, *shape: Any) -> Any:
         return ops().reshape(self, _unpacked(shape))

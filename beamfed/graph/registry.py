@@ -11,7 +11,7 @@ import numpy as np
 from beamfed.errors import suggest
 from beamfed.graph.arrays import as_array
 from beamfed.graph.locations import at_user_line
-from beamfed.graph.types import TensorType, Type
+from beamfed.graph.types import ShapeError, TensorType, Type, shape_fits
 from beamfed.records.tensors import Array, canonical_dtype
 
 REQUIRED = inspect.Parameter.empty
@@ -92,6 +92,8 @@ class OpDef:
             message = f"{self.name}({', '.join(map(str, types))}): {error}"
             raise type(error)(at_user_line(message)) from None
         results = found if self.has_many_outputs else [found]
+        if not isinstance(results, Sequence) or not all(isinstance(t, Type) for t in results):
+            raise TypeError(f"{self.name}'s type rule must give a bf.TensorType for each output.")
         return [TensorType(t.dtype, t.shape) if isinstance(t, Constant) else t for t in results]
 
 
@@ -126,10 +128,32 @@ def register_op(
     parameters = inspect.signature(type_rule).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
     inputs, outputs = _arguments(left), _arguments(right)
-    OPS[name] = OpDef(
-        name, inputs, outputs, defaults, type_rule, kernel, gradient, memory, reuses, scoped
-    )
-    return OPS[name]
+    op = OpDef(name, inputs, outputs, defaults, type_rule, kernel, gradient, memory, reuses, scoped)
+    if kernel is not None and not _home(op).startswith("beamfed."):
+        op = dataclasses.replace(op, kernel=_held_to_type_rule(op, kernel))
+    OPS[name] = op
+    return op
+
+
+def _held_to_type_rule(op: OpDef, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's kernel whose results have the declared dtypes and shapes, or else fails."""
+    # The closure holds no OpDef, since unpickling one registers it.
+    name, type_rule, many = op.name, op.type_rule, op.has_many_outputs
+
+    def checked(*inputs: Any, **attrs: Any) -> Any:
+        found = kernel(*inputs, **attrs)
+        attrs.pop("out", None)
+        declared = type_rule(*(Constant(np.asarray(x)) for x in inputs), **attrs)
+        results = []
+        pairs = zip(found, declared, strict=True) if many else [(found, declared)]
+        for result, kind in pairs:
+            results.append(as_array(result, kind.dtype))
+            if not shape_fits(kind.shape, results[-1].shape):
+                given = TensorType(kind.dtype, results[-1].shape)
+                raise ShapeError(f"{name}'s kernel gave {given}, and its type rule says {kind}")
+        return results if many else results[0]
+
+    return checked
 
 
 def find_op(name: str) -> OpDef:
@@ -160,14 +184,21 @@ def _arguments(text: str) -> tuple[Argument, ...]:
 
 
 def _stored(name: str, value: Any) -> Any:
+    if name != "value" and isinstance(value, np.ndarray) and not value.ndim:
+        return value.item()  # such as an axis that an op computed at once
     if name == "value" or isinstance(value, np.ndarray):
         array = as_array(value)
-        if array.flags.writeable:
+        if _may_change(array):
             array = array.copy()
             array.flags.writeable = False
         return array
     if isinstance(value, type | np.dtype) or (name == "dtype" and value is not None):
         return canonical_dtype(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | range):
         return tuple(_stored("", item) for item in value)
     return value.item() if isinstance(value, np.generic) else value
+
+
+def _may_change(array: Array) -> bool:
+    base = array.base
+    return array.flags.writeable or (isinstance(base, np.ndarray) and base.flags.writeable)

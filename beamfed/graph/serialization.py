@@ -22,7 +22,10 @@ _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
 
 def to_bytes(graph: Graph) -> bytes:
     function = _encode((), graph.operations, (), labelled=True)
-    message = pb.Graph(format_version=FORMAT_VERSION, function=function, crc32c=_crc(function))
+    content = function.SerializeToString(deterministic=True)
+    message = pb.Graph(
+        format_version=FORMAT_VERSION, function=content, crc32c=google_crc32c.value(content)
+    )
     return message.SerializeToString(deterministic=True)
 
 
@@ -30,9 +33,11 @@ def from_bytes(data: bytes) -> Graph:
     with refusing_damage("The graph"):
         message = pb.Graph.FromString(data)
         check_format_version("The graph", message.format_version, FORMAT_VERSION)
-        if not message.HasField("function") or message.crc32c != _crc(message.function):
+        if not message.HasField("crc32c") or message.crc32c != google_crc32c.value(
+            message.function
+        ):
             raise ValueError("its checksum is wrong")
-        return _decode(message.function)[0]
+        return _decode(pb.Function.FromString(message.function))[0]
 
 
 @contextlib.contextmanager
@@ -43,7 +48,7 @@ def refusing_damage(what: str) -> Iterator[None]:
     except InputError:
         raise
     except (DecodeError, ArithmeticError, AssertionError, AttributeError, LookupError,
-            RecursionError, TypeError, ValueError) as error:  # fmt: skip
+            MemoryError, RecursionError, TypeError, ValueError) as error:  # fmt: skip
         cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
         raise InputError(f"{what} is damaged or cannot be read: {cause}.") from None
 
@@ -104,10 +109,6 @@ def decode_type(message: pb.Type) -> types.Type:
             placement = types.Placement(placed.placement)
             return types.FederatedType(decode_type(placed.member), placement, placed.all_equal)
     raise ValueError("a type is empty")
-
-
-def _crc(function: pb.Function) -> int:
-    return int(google_crc32c.value(function.SerializeToString(deterministic=True)))
 
 
 def _encode(

@@ -99,7 +99,10 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
     if graph is None:
         return wrap(traced.result, map(as_array, traced.function(*leaves)))
     with recording(graph):
-        return wrap(traced.result, iter(traced.function.inline(*leaves)))
+        results = traced.function.inline(*leaves)
+    if current_graph() is None:  # a hand-built graph, whose values are plain handles
+        results = [graph._admit(value) for value in results]
+    return wrap(traced.result, iter(results))
 
 
 def type_of(value: Any) -> Type:

@@ -302,25 +302,29 @@ class Graph(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     FORMAT_VERSION_FIELD_NUMBER: _builtins.int
-    FUNCTION_FIELD_NUMBER: _builtins.int
     CRC32C_FIELD_NUMBER: _builtins.int
+    FUNCTION_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     crc32c: _builtins.int
-    """Of `function`, since protobuf alone lets a changed byte pass for another graph."""
-    @_builtins.property
-    def function(self) -> Global___Function: ...
+    """Protobuf alone lets a changed byte pass for another graph, so there is a checksum. It covers
+    the bytes as written, since another version of protobuf may write a message differently.
+    """
+    function: _builtins.bytes
+    """a Function"""
     def __init__(
         self,
         *,
         format_version: _builtins.int = ...,
-        function: Global___Function | None = ...,
-        crc32c: _builtins.int = ...,
+        crc32c: _builtins.int | None = ...,
+        function: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["function", b"function"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_crc32c", b"_crc32c", "crc32c", b"crc32c"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crc32c", b"crc32c", "format_version", b"format_version", "function", b"function"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_crc32c", b"_crc32c", "crc32c", b"crc32c", "format_version", b"format_version", "function", b"function"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__crc32c: _TypeAlias = _typing.Literal["crc32c"]  # noqa: Y015
+    _WhichOneofArgType__crc32c: _TypeAlias = _typing.Literal["_crc32c", b"_crc32c"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__crc32c) -> _WhichOneofReturnType__crc32c | None: ...
 
 Global___Graph: _TypeAlias = Graph  # noqa: Y015
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from beamfed.graph import tree
 from beamfed.graph.core import Value
 from beamfed.graph.ops import rules
 from beamfed.graph.ops.rules import ANY, BOOL, FLOAT, INTEGER, NUMBER, as_value, no_gradient
@@ -24,8 +25,12 @@ def _define(
     kinds: str,
     *partials: Callable[..., Value],
     result: type | None = None,
+    on_bools: Callable[..., Value] | None = None,
 ) -> Callable[..., Value]:
-    """Each partial, `(g, output, *inputs)`, is an input's gradient, still broadcast."""
+    """Each partial, `(g, output, *inputs)`, is an input's gradient, still broadcast.
+
+    `on_bools` is the function that NumPy's arithmetic amounts to for booleans.
+    """
 
     def type_rule(*inputs: TensorType) -> TensorType:
         dtype = rules.common_dtype(inputs, kinds)
@@ -51,7 +56,10 @@ def _define(
     NAMES.add(name)
 
     def function(*operands: Value) -> Value:
-        return op(*rules.promote(*operands, at_least_float=kinds == FLOAT))
+        if kinds == BOOL:
+            return op(*(cast(x, bool) for x in operands))
+        values = rules.promote(*operands, at_least_float=kinds == FLOAT)
+        return (on_bools if on_bools and values[0].dtype == np.bool_ else op)(*values)
 
     function.__doc__ = f"The element-wise op {name}({signature.partition(' ->')[0]})."
     return function
@@ -83,9 +91,34 @@ def _share(g: Value, wins: Value, ties: Value) -> Value:
     return where(wins, g, where(ties, g / 2, 0))
 
 
-add = _binary("Add", np.add, NUMBER + rules.TEXT, lambda g, z, x, y: g, lambda g, z, x, y: g)
+# The gradients use these ahead of their definitions.
+equal: Callable[[Value, Value], Value]
+cos: Callable[[Value], Value]
+log: Callable[[Value], Value]
+sign: Callable[[Value], Value]
+_relu_gradient: Callable[..., Value]
+
+logical_and = _binary("LogicalAnd", np.logical_and, BOOL)
+logical_or = _binary("LogicalOr", np.logical_or, BOOL)
+logical_not = _unary("LogicalNot", np.logical_not, BOOL)
+
+add = _binary(
+    "Add",
+    np.add,
+    NUMBER + rules.TEXT,
+    lambda g, z, x, y: g,
+    lambda g, z, x, y: g,
+    on_bools=logical_or,
+)
 subtract = _binary("Sub", np.subtract, NUMBER, lambda g, z, x, y: g, lambda g, z, x, y: -g)
-multiply = _binary("Mul", np.multiply, NUMBER, lambda g, z, x, y: g * y, lambda g, z, x, y: g * x)
+multiply = _binary(
+    "Mul",
+    np.multiply,
+    NUMBER,
+    lambda g, z, x, y: g * y,
+    lambda g, z, x, y: g * x,
+    on_bools=logical_and,
+)
 divide = _binary(
     "RealDiv", np.divide, FLOAT, lambda g, z, x, y: g / y, lambda g, z, x, y: -g * z / y
 )
@@ -104,6 +137,7 @@ maximum = _binary(
     NUMBER,
     lambda g, z, x, y: _share(g, x > y, equal(x, y)),
     lambda g, z, x, y: _share(g, y > x, equal(x, y)),
+    on_bools=logical_or,
 )
 minimum = _binary(
     "Minimum",
@@ -111,6 +145,7 @@ minimum = _binary(
     NUMBER,
     lambda g, z, x, y: _share(g, x < y, equal(x, y)),
     lambda g, z, x, y: _share(g, y < x, equal(x, y)),
+    on_bools=logical_and,
 )
 
 equal = _binary("Equal", np.equal, ANY, result=bool)
@@ -122,9 +157,6 @@ greater_equal = _binary("GreaterEqual", np.greater_equal, ANY, result=bool)
 isfinite = _unary("IsFinite", np.isfinite, BOOL + NUMBER, result=bool)
 isnan = _unary("IsNan", np.isnan, BOOL + NUMBER, result=bool)
 
-logical_and = _binary("LogicalAnd", np.logical_and, BOOL)
-logical_or = _binary("LogicalOr", np.logical_or, BOOL)
-logical_not = _unary("LogicalNot", np.logical_not, BOOL)
 bitwise_and = _binary("BitwiseAnd", np.bitwise_and, BOOL + INTEGER)
 bitwise_or = _binary("BitwiseOr", np.bitwise_or, BOOL + INTEGER)
 bitwise_xor = _binary("BitwiseXor", np.bitwise_xor, BOOL + INTEGER)
@@ -137,7 +169,7 @@ abs = _unary("Abs", np.abs, NUMBER, lambda g, y, x: g * sign(x))
 sign = _unary("Sign", np.sign, NUMBER)
 floor = _unary("Floor", np.floor, FLOAT)
 ceil = _unary("Ceil", np.ceil, FLOAT)
-round = _unary("Round", np.rint, FLOAT)
+_round = _unary("Round", np.rint, FLOAT)
 square = _unary("Square", np.square, NUMBER, lambda g, y, x: g * (2 * x))
 sqrt = _unary("Sqrt", np.sqrt, FLOAT, lambda g, y, x: g / (2 * y))
 exp = _unary("Exp", np.exp, FLOAT, lambda g, y, x: g * y)
@@ -240,11 +272,18 @@ _CHECK = register_op(
 
 
 def where(condition: Value, x: Value, y: Value) -> Value:
-    return _SELECT(as_value(condition), *rules.promote(x, y))
+    return _SELECT(cast(condition, bool), *rules.promote(x, y))
+
+
+def round(x: Value, decimals: int = 0) -> Value:
+    """Halves go to the even neighbour."""
+    if not decimals:
+        return as_value(x) if as_value(x).dtype.kind in INTEGER else _round(x)
+    return _round(multiply(x, 10.0**decimals)) / 10.0**decimals
 
 
 def cast(x: Value, dtype: Any) -> Value:
-    if type(x) in (int, float):
+    if all(type(item) in (int, float) for item in tree.leaves(x)):
         x = np.asarray(x)  # at full width, so that a Python number is rounded once
     x, dtype = as_value(x), canonical_dtype(dtype)
     return x if canonical_dtype(x.dtype) == dtype else _CAST(x, dtype=dtype)

@@ -11,7 +11,7 @@ from beamfed.graph.locations import at_user_line
 from beamfed.graph.ops import elementwise, rules, shapes
 from beamfed.graph.ops.rules import as_value
 from beamfed.graph.registry import register_op
-from beamfed.graph.types import Dims, ShapeError, TensorType, format_shape
+from beamfed.graph.types import Dims, ShapeError, TensorType, format_shape, shape_fits
 from beamfed.records.tensors import Array
 
 Slices: TypeAlias = tuple[tuple[int | None, int | None, int | None], ...]  # one for each axis
@@ -64,12 +64,16 @@ def _gather_type(params: TensorType, indices: TensorType, *, axis: int = 0) -> T
 def _scatter_type(
     tensor: TensorType, indices: TensorType, updates: TensorType, *, axis: int = 0
 ) -> TensorType:
-    rules.broadcast_shapes(_gather_type(tensor, indices, axis=axis).shape, updates.shape)
+    places = _gather_type(tensor, indices, axis=axis).shape
+    both = rules.broadcast_shapes(places, updates.shape)
+    if places is not None and both is not None and not shape_fits(places, both):
+        raise ShapeError(f"the updates do not broadcast to {format_shape(places)}")
     return TensorType(rules.common_dtype([tensor, updates], rules.NUMBER), tensor.shape)
 
 
 def _scatter_add(tensor: Array, indices: Array, updates: Array, axis: int) -> Array:
     result = np.array(tensor, order="C")
+    indices = indices.astype(np.intp, copy=False)
     axis %= result.ndim
     width = math.prod(result.shape[1:])
     if axis == 0 and result.ndim > 1 and updates.shape == (*indices.shape, *result.shape[1:]):
@@ -108,7 +112,7 @@ _SCATTER_ADD = register_op(
 def take(x: Value, indices: Value, axis: int | None = None) -> Value:
     """As in NumPy: a negative index counts from the end, and one out of range is an error."""
     x = shapes.ravel(x) if axis is None else as_value(x)
-    return _GATHER(x, as_value(indices), axis=axis or 0)
+    return _GATHER(x, rules.as_indices(indices), axis=axis or 0)
 
 
 def gather(x: Value, indices: Value, axis: int = 0) -> Value:
@@ -119,7 +123,7 @@ def gather(x: Value, indices: Value, axis: int = 0) -> Value:
 def scatter_add(x: Value, indices: Value, updates: Value, axis: int = 0) -> Value:
     """A copy of `x` with the updates added at the indices, once for each time an index occurs."""
     x, updates = rules.promote(x, updates)
-    return _SCATTER_ADD(x, as_value(indices), updates, axis=axis)
+    return _SCATTER_ADD(x, rules.as_indices(indices), updates, axis=axis)
 
 
 def take_along_axis(x: Value, indices: Value, axis: int = -1) -> Value:
@@ -140,7 +144,7 @@ def _take_points(x: Value, coordinates: Sequence[Value]) -> Value:
     flat: Value = 0
     for length, coordinate in zip(dims, coordinates, strict=False):
         # Looking a coordinate up checks its range and resolves a negative one.
-        flat = flat * length + take(shapes.arange(length), coordinate, 0)
+        flat = elementwise.multiply(flat, length) + take(shapes.arange(length), coordinate, 0)
     rank = len(coordinates)
     return take(shapes.reshape(x, (math.prod(dims[:rank]), *dims[rank:])), flat, 0)
 
@@ -170,14 +174,15 @@ def flip(x: Value, axis: int | Sequence[int] | None = None) -> Value:
 
 
 def index(x: Value, key: Any) -> Value:
-    """`x[key]`: integers, slices, `None`, `...`, a boolean mask, or adjacent arrays of indices."""
+    """`x[key]`: integers, slices, `None`, `...`, boolean masks and arrays of indices."""
     x = as_value(x)
     items = _spelt_out(x, key)
     new_axes = [i for i, item in enumerate(items) if item is None]
     x = shapes.expand_dims(x, new_axes)
     items = [_WHOLE if item is None else item for item in items]
     for axis, item in enumerate(items):
-        if isinstance(item, slice) and any(isinstance(b, Output) for b in (item.start, item.stop)):
+        bounds = (item.start, item.stop, item.step) if isinstance(item, slice) else ()
+        if any(isinstance(bound, Output) for bound in bounds):
             x, items[axis] = take(x, _traced_range(item, shapes.size(x, axis)), axis), _WHOLE
     slices = [(s.start, s.stop, s.step) if isinstance(s, slice) else (None,) * 3 for s in items]
     if any(s not in ((None, None, None), (None, None, 1)) for s in slices):
@@ -200,27 +205,49 @@ def index(x: Value, key: Any) -> Value:
 def _spelt_out(x: Value, key: Any) -> list[Any]:
     """One item for each axis of `x` and each new axis, with masks turned into indices."""
     given = key if isinstance(key, tuple) else (key,)
-    items = [i if i is None or i is ... or isinstance(i, slice) else as_value(i) for i in given]
-    spare = x.ndim - sum(item is not None and item is not ... for item in items)
+    items: list[Any] = [
+        i if i is None or i is ... or isinstance(i, slice) else rules.as_indices(i) for i in given
+    ]
+    spare = x.ndim - sum(map(_axes_taken, items))
     gaps = [at for at, item in enumerate(items) if item is ...]
     if spare < 0 or len(gaps) > 1:
         raise IndexError(at_user_line(f"Too many indices for the shape {format_shape(x.shape)}."))
     gap = gaps[0] if gaps else len(items)
     items[gap : gap + 1] = [_WHOLE] * spare
-    on_axes = [at for at, item in enumerate(items) if item is not None]
-    for axis, at in enumerate(on_axes):
-        item, length = items[at], x.shape[axis]
-        if isinstance(item, slice):
-            continue
-        if item.dtype == np.bool_:
-            if item.ndim != 1:
-                raise IndexError(at_user_line("A mask must be a vector. Ravel it and the array."))
-            fits = elementwise.equal(shapes.size(item), shapes.size(x, axis))
-            items[at] = flatnonzero(elementwise.check(item, fits, "a mask has the wrong length"))
-        elif isinstance(item, np.ndarray) and length is not None:
+    spelt, axis = [], 0
+    for item in items:
+        if isinstance(item, np.ndarray) and item.dtype.kind in "iu" and x.shape[axis] is not None:
+            length = x.shape[axis]
             for wrong in item[(item < -length) | (item >= length)]:
                 raise IndexError(at_user_line(f"Index {wrong} is outside an axis of {length}."))
-    return items
+        spelt += _coordinates(item, x, axis) if _is_mask(item) else [item]
+        axis += _axes_taken(item)
+    return spelt
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Output | np.ndarray) and item.dtype == np.bool_
+
+
+def _axes_taken(item: Any) -> int:
+    return 0 if item is None or item is ... else item.ndim if _is_mask(item) else 1
+
+
+def _coordinates(mask: Value, x: Value, axis: int) -> list[Value]:
+    """Where a mask over the axes of `x` from `axis` on is true."""
+    dims = shapes.shape(mask)
+    fits = [elementwise.equal(d, shapes.size(x, axis + i)) for i, d in enumerate(dims)]
+    if not dims or any(isinstance(fit, np.ndarray) and not fit for fit in fits):
+        own, other = format_shape(mask.shape), format_shape(x.shape)
+        raise IndexError(at_user_line(f"A mask of shape {own} does not fit the shape {other}."))
+    for fit in fits:
+        if isinstance(fit, Output):
+            mask = elementwise.check(mask, fit, "a mask has the wrong length")
+    coordinates = [flatnonzero(mask)]
+    for length in dims[:0:-1]:
+        rest = coordinates[0]
+        coordinates[:1] = elementwise.floor_divide(rest, length), elementwise.mod(rest, length)
+    return coordinates
 
 
 def _traced_range(span: slice, length: Value) -> Value:
@@ -230,6 +257,7 @@ def _traced_range(span: slice, length: Value) -> Value:
     def resolve(bound: Value, default: Value) -> Value:
         if bound is None:
             return default
-        return elementwise.clip(elementwise.where(bound < 0, bound + length, bound), 0, length)
+        from_end = elementwise.add(bound, length)
+        return elementwise.clip(elementwise.where(bound < 0, from_end, bound), 0, length)
 
     return shapes.arange(resolve(span.start, 0), resolve(span.stop, length), span.step or 1)

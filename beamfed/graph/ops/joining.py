@@ -8,6 +8,7 @@ import numpy as np
 
 from beamfed.graph.arrays import as_array
 from beamfed.graph.core import Value, constant_of
+from beamfed.graph.locations import at_user_line
 from beamfed.graph.operators import ops
 from beamfed.graph.ops import rules
 from beamfed.graph.ops.rules import as_value
@@ -40,7 +41,7 @@ def _concat_gradient(g: Value, y: Value, *values: Value, axis: int) -> list[Valu
 
 def _split_type(value: TensorType, *, split_dim: int, num_split: int) -> list[TensorType]:
     length = value.shape and value.shape[rules.checked_axis(split_dim, len(value.shape))]
-    if not 0 < num_split <= 2**16 or (length or 0) % num_split:  # type: ignore[operator]
+    if not 0 < num_split <= 2**16 or (length or 0) % num_split:
         raise ShapeError(f"axis {split_dim} does not split into {num_split} equal parts")
     part = length // num_split if isinstance(length, int) else None
     return [TensorType(value.dtype, rules.splice(value, split_dim, part))] * num_split
@@ -69,17 +70,23 @@ _SPLIT = register_op(
 
 
 def concatenate(values: Sequence[Value], axis: int = 0) -> Value:
-    return _CONCAT(*rules.promote(*values), axis=axis)
+    return _CONCAT(*_alike(values), axis=axis)
 
 
 def stack(values: Sequence[Value], axis: int = 0) -> Value:
-    return concatenate([expand_dims(value, axis) for value in rules.promote(*values)], axis)
+    return concatenate([expand_dims(value, axis) for value in _alike(values)], axis)
 
 
-def split(x: Value, sections: int | Sequence[int], axis: int = 0) -> list[Value]:
+def _alike(values: Sequence[Value]) -> list[Value]:
+    if not len(values):
+        raise ShapeError(at_user_line("There are no tensors to join."))
+    return rules.promote(*values)
+
+
+def split(x: Value, sections: Any, axis: int = 0) -> list[Value]:
     """As in NumPy: into so many equal parts, or at these positions."""
     x = as_value(x)
-    if not isinstance(sections, Sequence):
+    if not isinstance(sections, Sequence) and not np.ndim(sections):
         return list(_SPLIT(x, split_dim=axis, num_split=sections))
     before = (slice(None),) * rules.checked_axis(axis, x.ndim)
     spans = itertools.pairwise([None, *sections, None])

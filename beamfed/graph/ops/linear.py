@@ -1,8 +1,11 @@
 """Matrix products."""
 
+import math
+from collections.abc import Sequence
 
 from beamfed.graph.core import Value
-from beamfed.graph.ops import rules, shapes
+from beamfed.graph.locations import at_user_line
+from beamfed.graph.ops import elementwise, reductions, rules, shapes
 from beamfed.graph.registry import register_op
 from beamfed.graph.types import ShapeError, TensorType
 from beamfed.records.tensors import Array
@@ -72,3 +75,80 @@ def matmul(a: Value, b: Value) -> Value:
     if len(a.shape or ()) == 1:
         return shapes.squeeze(matmul(shapes.expand_dims(a, 0), b), -2)
     return MATMUL(a, b)
+
+
+def dot(a: Value, b: Value) -> Value:
+    """As in NumPy, where `b` is a scalar, a vector or a matrix."""
+    a, b = rules.promote(a, b)
+    if a.ndim and b.ndim > 2:
+        raise ShapeError(at_user_line("dot takes no stack of matrices. Use matmul or einsum."))
+    return matmul(a, b) if a.ndim and b.ndim else elementwise.multiply(a, b)
+
+
+def outer(a: Value, b: Value) -> Value:
+    return elementwise.multiply(shapes.expand_dims(shapes.ravel(a), 1), shapes.ravel(b))
+
+
+def norm(x: Value, ord: float = 2, axis: reductions.Axes = None, keepdims: bool = False) -> Value:
+    """The p-norm of the elements as one vector, or along axes. Its gradient at zero is zero."""
+    (x,) = rules.promote(x, at_least_float=True)
+    if ord <= 0:
+        raise ValueError(at_user_line(f"A norm's order is positive, not {ord}."))
+    if ord != 2 and len(rules.checked_axes(axis, x.ndim)) > 1:
+        # NumPy would give a matrix norm here.
+        raise ValueError(at_user_line(f"The norm of order {ord} needs a vector, or one axis."))
+    if ord == math.inf:
+        return reductions.max(elementwise.abs(x), axis, keepdims)
+    powers = elementwise.square(x) if ord == 2 else elementwise.abs(x) ** ord
+    total = reductions.sum(powers, axis, keepdims)
+    is_zero = elementwise.equal(total, 0)
+    safe = elementwise.where(is_zero, 1, total)
+    return elementwise.where(is_zero, 0, elementwise.sqrt(safe) if ord == 2 else safe ** (1 / ord))
+
+
+def einsum(subscripts: str, *operands: Value) -> Value:
+    """As in NumPy, from left to right, with no `...` and no letter twice in one operand."""
+    left, arrow, output = subscripts.replace(" ", "").partition("->")
+    terms, values = left.split(","), rules.promote(*operands)
+    if not arrow:
+        output = "".join(sorted(c for c in left if c != "," and left.count(c) == 1))
+    if (
+        [len(term) for term in terms] != [x.ndim for x in values]
+        or any(len(set(term)) < len(term) or "." in term for term in [*terms, output])
+        or not set(output) <= set(left)
+    ):
+        given = ", ".join(str(TensorType(x.dtype, x.shape)) for x in values)
+        rule = "Each operand needs one letter for each axis, and none twice."
+        raise ShapeError(at_user_line(f"einsum cannot apply '{subscripts}' to {given}. {rule}"))
+    letters, x = terms[0], values[0]
+    for at in range(1, len(terms)):
+        later = output + "".join(terms[at + 1 :])
+        letters, x = _contract(letters, x, terms[at], values[at], later)
+    return _arranged(letters, x, output)
+
+
+def _contract(mine: str, a: Value, theirs: str, b: Value, later: str) -> tuple[str, Value]:
+    """Two operands as one stacked matrix product, which keeps the letters that are used later."""
+    both = [c for c in mine if c in theirs]
+    stack, inner = [c for c in both if c in later], [c for c in both if c not in later]
+    rows, columns = ([c for c in t if c in later and c not in both] for t in (mine, theirs))
+    a, b = _arranged(mine, a, stack + rows + inner), _arranged(theirs, b, stack + inner + columns)
+
+    def as_matrices(x: Value, split: int) -> Value:
+        dims = shapes.shape(x)
+        at = len(stack) + split
+        height, width = math.prod(dims[len(stack) : at]), math.prod(dims[at:])
+        return shapes.reshape(x, (*dims[: len(stack)], height, width))
+
+    product = MATMUL(as_matrices(a, len(rows)), as_matrices(b, len(inner)))
+    heights = shapes.shape(a)[len(stack) : len(stack) + len(rows)]
+    dims = (*shapes.shape(product)[:-2], *heights, *shapes.shape(b)[len(stack) + len(inner) :])
+    return "".join(stack + rows + columns), shapes.reshape(product, dims)
+
+
+def _arranged(letters: str, x: Value, wanted: Sequence[str]) -> Value:
+    """Sums over the axes whose letters are not wanted, and puts the others in order."""
+    if summed := [axis for axis, c in enumerate(letters) if c not in wanted]:
+        x = reductions.sum(x, summed)
+    kept = [c for c in letters if c in wanted]
+    return x if kept == list(wanted) else shapes.transpose(x, [kept.index(c) for c in wanted])

@@ -88,7 +88,8 @@ def _scan_gradient(
         history = SCAN(*operands, body=recorder, **attrs)[num_carry:]
     floats = [i for i, value in enumerate(body.parameters) if gradients.is_float(value)]
     looped = [i for i in floats if i < num_carry]
-    shared = [i for i in floats if i >= end]
+    shared = [i for i in floats if i >= end and isinstance(operands[i].type, TensorType)]
+    sequences = [i for i in floats if i >= end and i not in shared]
     per_step = [i for i in floats if num_carry <= i < end]
     seeded = [i for i in range(num_carry, len(gs)) if gs[i] is not None]
 
@@ -99,7 +100,8 @@ def _scan_gradient(
         results = body.inline(*inputs)
         found = gradients.backpropagate(results, list(map(seeds.get, range(len(results)))), inputs)
         totals = [
-            t if found[i] is None else t + found[i] for i, t in zip(shared, carry[1], strict=True)
+            total if found[i] is None else total + found[i]
+            for i, total in zip(shared, carry[1], strict=True)
         ]
         to_carry, to_xs = (
             [gradients.or_zeros(found[i], inputs[i]) for i in s] for s in (looped, per_step)
@@ -115,6 +117,7 @@ def _scan_gradient(
     ends, steps = loop(backward, start, rows, reverse=not reverse)
     flat = tracing.flatten((ends, steps))
     by_operand = dict(zip([*looped, *shared, *per_step], flat, strict=True))
+    by_operand.update(dict.fromkeys(sequences, NotImplemented))
     return [by_operand.get(i) for i in range(len(operands))]
 
 
@@ -139,7 +142,7 @@ def _batch_type(x: TensorType, *, size: int, axis: int = 0) -> SequenceType:
 
 
 def _batch(x: Array, size: int, axis: int) -> list[Array]:
-    before = (slice(None),) * axis
+    before = (slice(None),) * (axis % x.ndim)
     return [x[(*before, slice(at, at + size))] for at in range(0, x.shape[axis], size)]
 
 
@@ -264,7 +267,7 @@ def loop(
 ) -> tuple[Any, Rows]:
     """Adds a `Scan` over a structure of sequences. `step(carry, row)` gives (carry, y)."""
     row_type = _row_type(tracing.type_of(rows))
-    carry_type, traced = _settled_carry(step, initial, row_type)
+    carry_type, traced = settled_carry(step, initial, row_type)
     start = tracing.flatten_as(initial, carry_type, "The loop's start")
     columns = tracing.flatten(rows)
     results = iter(
@@ -286,7 +289,7 @@ class _Widen(Exception):
     """The carry's type must be widened to `args[0]`, and the step traced again."""
 
 
-def _settled_carry(
+def settled_carry(
     step: Callable[[Any, Any], Any], initial: Any, row_type: Type
 ) -> tuple[Type, tracing.Traced]:
     """The carry's type, and the step traced for it.
@@ -349,12 +352,24 @@ def scan(
         if not isinstance(found, tuple | list) or len(found) != 2:
             return found
         # The gradient needs each step's carry. Without one, the backend drops this output.
-        return found[0], (found[1], carry)
+        return found[0], (() if found[1] is None else found[1], carry)
 
     def run(xs: Any) -> Any:
-        carry, ys = loop(
-            recording_step, initial, xs if isinstance(xs, Rows) else Rows.of(xs), reverse
-        )
-        return carry, ys[0].stack()
+        rows = xs if isinstance(xs, Rows) else Rows.of(xs)
+        tensors = [] if isinstance(xs, Rows) else [x for x in tree.leaves(xs) if hasattr(x, "ndim")]
+        lengths = sorted({x.shape[0] for x in tensors} - {None})
+        if len(lengths) > 1:
+            raise ShapeError(at_user_line(f"A scan's tensors have different lengths: {lengths}."))
+        carry, ys = loop(recording_step, initial, rows, reverse)
+        stacked = ys[0].stack()
+        if lengths:  # which the type of a sequence does not hold
+            stacked = tree.map_structure(
+                lambda y: shapes.reshape(y, [*lengths, *[None] * (y.ndim - 1)]), stacked
+            )
+        return carry, stacked
 
-    return tracing.call(run, xs)
+    carry, stacked = tracing.call(run, xs)
+    return carry, stacked
+
+
+_settled_carry = settled_carry

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from beamfed.graph.core import Value
+from beamfed.graph.locations import at_user_line
 from beamfed.graph.ops import elementwise as ew
 from beamfed.graph.ops import indexing, random, reductions, rules, shapes
 from beamfed.graph.ops.rules import as_value
@@ -21,7 +22,7 @@ def _softmax_type(logits: TensorType) -> TensorType:
 
 
 def _shifted(logits: Array) -> Array:
-    return logits - np.maximum.reduce(logits, -1, keepdims=True)  # type: ignore[no-any-return]
+    return logits - np.maximum.reduce(logits, -1, keepdims=True)
 
 
 def _softmax(logits: Array) -> Array:
@@ -99,10 +100,12 @@ _CROSS_ENTROPY = register_op(
 
 
 def softmax(logits: Value, axis: int = -1) -> Value:
+    (logits,) = rules.promote(logits, at_least_float=True)
     return shapes.moveaxis(_SOFTMAX(shapes.moveaxis(logits, axis, -1)), -1, axis)
 
 
 def log_softmax(logits: Value, axis: int = -1) -> Value:
+    (logits,) = rules.promote(logits, at_least_float=True)
     return shapes.moveaxis(_LOG_SOFTMAX(shapes.moveaxis(logits, axis, -1)), -1, axis)
 
 
@@ -110,7 +113,7 @@ def softmax_cross_entropy(logits: Value, labels: Value) -> Value:
     """The loss of each example. Labels are class numbers, or probabilities along the last axis."""
     logits, labels = as_value(logits), as_value(labels)
     if labels.dtype.kind == "f":
-        return -reductions.sum(labels * log_softmax(logits), -1)
+        return -reductions.sum(ew.multiply(labels, log_softmax(logits)), -1)
     return _CROSS_ENTROPY(logits, labels)[0]
 
 
@@ -120,7 +123,10 @@ def sigmoid_cross_entropy(logits: Value, labels: Value) -> Value:
 
 
 def softplus(x: Value) -> Value:
-    return ew.maximum(x, 0) + ew.log1p(ew.exp(-ew.abs(x)))
+    (x,) = rules.promote(x, at_least_float=True)
+    # One test picks both branches, which keeps every derivative right at zero.
+    above = ew.greater(x, 0)
+    return ew.where(above, x, 0) + ew.log1p(ew.exp(ew.where(above, -x, x)))
 
 
 def leaky_relu(x: Value, slope: float = 0.01) -> Value:
@@ -128,7 +134,7 @@ def leaky_relu(x: Value, slope: float = 0.01) -> Value:
 
 
 def gelu(x: Value, approximate: bool = False) -> Value:
-    x = as_value(x)
+    (x,) = rules.promote(x, at_least_float=True)
     if approximate:
         return 0.5 * x * (1 + ew.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     return 0.5 * x * (1 + ew.erf(x * math.sqrt(0.5)))
@@ -136,7 +142,8 @@ def gelu(x: Value, approximate: bool = False) -> Value:
 
 def normalize(x: Value, axis: int | Sequence[int] = -1, epsilon: float = 1e-5) -> Value:
     """Zero mean and unit variance over the axes: the core of layer, group and batch norm."""
-    centred = as_value(x) - reductions.mean(x, axis, keepdims=True)
+    (x,) = rules.promote(x, at_least_float=True)
+    centred = x - reductions.mean(x, axis, keepdims=True)
     return centred / ew.sqrt(reductions.mean(ew.square(centred), axis, keepdims=True) + epsilon)
 
 
@@ -148,5 +155,7 @@ def embedding(table: Value, ids: Value) -> Value:
 
 def dropout(x: Value, rate: float, key: Value) -> Value:
     """Zeroes each element with probability `rate`, and scales the others to keep the mean."""
+    if isinstance(rate, int | float) and not 0 <= rate < 1:
+        raise ValueError(at_user_line(f"A dropout rate is at least 0 and below 1, not {rate}."))
     kept = random.random_uniform(key, shapes.shape(x)) >= rate
-    return ew.where(kept, as_value(x) / (1 - rate), 0)
+    return ew.where(kept, ew.divide(x, 1 - rate), 0)

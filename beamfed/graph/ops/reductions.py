@@ -1,5 +1,6 @@
 """Ops that reduce or accumulate along axes."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -28,6 +29,7 @@ def extreme(dtype: DType, highest: bool) -> Array:
 
 def _define(name: str, ufunc: np.ufunc, kinds: str, slope: Callable[..., Value] | None) -> OpDef:
     """`slope(g, y, x, axes)` is the gradient, where `g` and `y` have kept their reduced axes."""
+    reduce: Callable[..., Any] = ufunc.reduce
 
     def type_rule(
         x: TensorType, *, reduction_indices: Axes = None, keep_dims: bool = False
@@ -41,9 +43,9 @@ def _define(name: str, ufunc: np.ufunc, kinds: str, slope: Callable[..., Value] 
 
     def kernel(x: Array, reduction_indices: Any, keep_dims: bool) -> Any:
         if ufunc.identity is not None or x.size:
-            return ufunc.reduce(x, reduction_indices, x.dtype, None, keep_dims)
-        empty: Any = extreme(x.dtype, highest=ufunc is np.minimum)
-        return ufunc.reduce(x, reduction_indices, x.dtype, None, keep_dims, empty)
+            return reduce(x, reduction_indices, x.dtype, None, keep_dims)
+        empty = extreme(x.dtype, highest=ufunc is np.minimum)
+        return reduce(x, reduction_indices, x.dtype, None, keep_dims, empty)
 
     def gradient(g: Value, y: Value, x: Value, reduction_indices: Axes, keep_dims: bool) -> Value:
         assert slope is not None
@@ -116,18 +118,29 @@ def all(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
 
 def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     (x,) = rules.promote(x, at_least_float=True)
-    count: Value = shapes.size(x) if axis is None else 1
-    for along in () if axis is None else rules.checked_axes(axis, x.ndim):
-        count = shapes.size(x, along) * count
-    return sum(x, axis, keepdims) / cast(count, x.dtype)
+    if x.dtype == np.float16:  # which cannot count beyond 65,504
+        return cast(mean(cast(x, np.float32), axis, keepdims), np.float16)
+    return sum(x, axis, keepdims) / cast(_count(x, axis), x.dtype)
 
 
-def var(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
-    return mean(elementwise.square(as_value(x) - mean(x, axis, keepdims=True)), axis, keepdims)
+def _count(x: Value, axis: Axes) -> Value:
+    if axis is None:
+        return shapes.size(x)
+    sizes = [shapes.size(x, along) for along in rules.checked_axes(axis, x.ndim)]
+    return math.prod(sizes[1:], start=sizes[0]) if sizes else 1
 
 
-def std(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
-    return elementwise.sqrt(var(x, axis, keepdims))
+def var(x: Value, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Value:
+    (x,) = rules.promote(x, at_least_float=True)
+    spread = mean(elementwise.square(x - mean(x, axis, keepdims=True)), axis, keepdims)
+    if not ddof:
+        return spread
+    count = cast(_count(x, axis), x.dtype)
+    return spread * elementwise.divide(count, elementwise.maximum(count - ddof, 0))
+
+
+def std(x: Value, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Value:
+    return elementwise.sqrt(var(x, axis, keepdims, ddof))
 
 
 def _position_of(name: str, kernel: Callable[..., Any]) -> OpDef:
@@ -139,13 +152,13 @@ def _position_of(name: str, kernel: Callable[..., Any]) -> OpDef:
         name,
         "input, @dimension -> output",
         type_rule=type_rule,
-        kernel=lambda x, dimension: kernel(x, dimension).astype(np.int32),
+        kernel=lambda x, dimension: kernel(np.asarray(x), dimension).astype(np.int32),
         memory="new",
     )
 
 
-_ARGMAX = _position_of("ArgMax", np.argmax)
-_ARGMIN = _position_of("ArgMin", np.argmin)
+_ARGMAX = _position_of("ArgMax", np.ndarray.argmax)
+_ARGMIN = _position_of("ArgMin", np.ndarray.argmin)
 
 
 def argmax(x: Value, axis: int | None = None) -> Value:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -61,9 +62,9 @@ def product(dims: Iterable[int | None]) -> int | None:
 
 
 def checked_axis(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
+    if not -rank <= operator.index(axis) < rank:
         raise ShapeError(f"axis {axis} is out of range for rank {rank}")
-    return axis % rank
+    return operator.index(axis) % rank
 
 
 def checked_axes(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
@@ -93,7 +94,8 @@ def as_value(x: Any) -> Value:
     if isinstance(x, Output):
         return x
     if isinstance(x, Composite):
-        stacked = x.stack() if hasattr(type(x), "stack") else None
+        stack = getattr(type(x), "stack", None)
+        stacked = stack and stack(x)
         if not isinstance(stacked, Output):
             advice = "Select a field of a sequence; use bf.federated_map on a placed value."
             raise TypeError(at_user_line(f"Expected a tensor, got {x.type_signature}. {advice}"))
@@ -101,6 +103,16 @@ def as_value(x: Any) -> Value:
     if isinstance(x, list | tuple) and any(isinstance(item, Output) for item in tree.leaves(x)):
         return ops().stack(x)
     return as_array(x)
+
+
+def as_indices(given: Any) -> Value:
+    """Like `as_value`, but an empty list, which has no dtype of its own, holds integers."""
+    value = as_value(given)
+    return (
+        value
+        if hasattr(given, "dtype") or 0 not in (value.shape or ())
+        else ops().cast(value, np.int32)
+    )
 
 
 def promote(*operands: Any, at_least_float: bool = False) -> list[Value]:
@@ -116,7 +128,7 @@ def promote(*operands: Any, at_least_float: bool = False) -> list[Value]:
         return values
     dtype: DType
     if at_least_float or any(d.kind == "f" for d in every):
-        dtype = np.result_type(*([d for d in strong if d.kind == "f"] or [np.float32]))
+        dtype = np.result_type(*([d for d in strong if d.kind == "f"] or [np.dtype(np.float32)]))
     else:
         dtype = np.result_type(*([d for d in strong if d.kind != "b"] or every))
         if dtype.kind == "f":

@@ -4,7 +4,9 @@ An op with a `shape` attribute has None there for each dimension that is known o
 and takes those as scalar inputs, `sizes`.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +27,7 @@ def split_shape(shape: Any) -> tuple[Dims, list[Value]]:
     dims = list(shape) if is_vector or isinstance(shape, Sequence) else [shape]
     if any(d is None for d in dims):
         raise ShapeError("A dimension is not known yet. Use bf.ops.shape(x) in place of x.shape.")
-    static = tuple(None if isinstance(d, Output) else int(d) for d in dims)
+    static = tuple(None if isinstance(d, Output) else operator.index(d) for d in dims)
     return static, [d for d in dims if isinstance(d, Output)]
 
 
@@ -39,6 +41,8 @@ def join_shape(shape: Dims, sizes: Sequence[Any]) -> tuple[Any, ...]:
 
 def known_shape(shape: Dims, sizes: Sequence[TensorType]) -> Dims:
     """For type rules: the shape, as far as it is known."""
+    if not all(d is None or isinstance(d, int) for d in shape):
+        raise TypeError(f"a shape holds integers, unlike {shape}")
     if shape.count(None) != len(sizes) or any(
         s.shape != () or s.dtype.kind not in "iu" for s in sizes
     ):
@@ -65,9 +69,8 @@ def size(x: Value, axis: int | None = None) -> Value:
     """The length of an axis, or the number of elements: an int if it is known, else traced."""
     x = as_value(x)
     if x.shape is not None:
-        known = (
-            rules.product(x.shape) if axis is None else x.shape[rules.checked_axis(axis, x.ndim)]
-        )
+        axis = None if axis is None else rules.checked_axis(axis, x.ndim)
+        known = rules.product(x.shape) if axis is None else x.shape[axis]
         if known is not None:
             return known
     return _SIZE(x, axis=axis)
@@ -109,7 +112,7 @@ def reshape(x: Value, shape: Any) -> Value:
         shape = [size(x, axis) if d is None else d for axis, d in enumerate(shape)]
     dims, sizes = split_shape(shape)
     # Where the sizes are just the unknown dimensions of `x`, the rest can be worked out now.
-    if sizes and x.shape is not None and _are_unknown_dims(sizes, x):
+    if sizes and None in (x.shape or ()) and _are_unknown_dims(sizes, x):
         rest = math.prod(d for d in dims if d is not None and d != -1)
         own = math.prod(d for d in x.shape if d is not None)
         if rest and own % rest == 0:
@@ -140,6 +143,14 @@ def _expand_type(x: TensorType, *, dim: int | tuple[int, ...]) -> TensorType:
     return TensorType(x.dtype, [1 if axis in new else next(old) for axis in range(rank)])
 
 
+@functools.cache
+def _new_axes(rank: int, dim: int | tuple[int, ...]) -> tuple[Any, ...]:
+    """An index that expands, at a tenth of the cost of `np.expand_dims`."""
+    rank += len(dim) if isinstance(dim, tuple) else 1
+    new = rules.checked_axes(dim, rank)
+    return (*(None if axis in new else slice(None) for axis in range(rank)), ...)
+
+
 def _squeeze_type(x: TensorType, *, squeeze_dims: tuple[int, ...]) -> TensorType:
     axes = rules.checked_axes(squeeze_dims, len(x.dims))
     if any(x.dims[axis] not in (1, None) for axis in axes):
@@ -151,7 +162,7 @@ _EXPAND_DIMS = register_op(
     "ExpandDims",
     "input, @dim -> output",
     type_rule=_expand_type,
-    kernel=lambda x, dim: np.expand_dims(x, dim),
+    kernel=lambda x, dim: x[_new_axes(x.ndim, dim)],
     gradient=lambda g, y, x, dim: squeeze(g, dim),
 )
 _SQUEEZE = register_op(
@@ -164,7 +175,8 @@ _SQUEEZE = register_op(
 
 
 def expand_dims(x: Value, axis: int | Sequence[int]) -> Value:
-    return _EXPAND_DIMS(as_value(x), dim=axis) if axis not in ((), []) else as_value(x)
+    x = as_value(x)
+    return x if isinstance(axis, Sequence) and not axis else _EXPAND_DIMS(x, dim=axis)
 
 
 def squeeze(x: Value, axis: int | Sequence[int] | None = None) -> Value:
@@ -200,8 +212,15 @@ def transpose(x: Value, axes: Sequence[int] | None = None) -> Value:
 def moveaxis(x: Value, source: int, destination: int) -> Value:
     x = as_value(x)
     axes = list(range(x.ndim))
-    axes.insert(rules.checked_axis(destination, x.ndim), axes.pop(source))
+    moved = axes.pop(rules.checked_axis(source, x.ndim))
+    axes.insert(rules.checked_axis(destination, x.ndim), moved)
     return x if axes == sorted(axes) else transpose(x, axes)
+
+
+def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
+    x = as_value(x)
+    first, second = (rules.checked_axis(axis, x.ndim) for axis in (axis1, axis2))
+    return transpose(x, [{first: second, second: first}.get(a, a) for a in range(x.ndim)])
 
 
 def _broadcast_type(x: TensorType, *sizes: TensorType, shape: Dims) -> TensorType:
@@ -212,6 +231,14 @@ def _broadcast_type(x: TensorType, *sizes: TensorType, shape: Dims) -> TensorTyp
     ):
         raise ShapeError(f"it does not broadcast to {format_shape(dims)}")
     return TensorType(x.dtype, dims)
+
+
+def _broadcast(x: Array, *sizes: Any, shape: Dims) -> Array:
+    target = join_shape(shape, sizes)
+    if x.ndim or x.dtype.kind == "O" or min(target, default=0) < 0:
+        return np.broadcast_to(x, target)
+    # A scalar is spread in every gradient of a sum, and this way is four times as quick.
+    return np.ndarray(target, x.dtype, x.tobytes(), 0, (0,) * len(target))
 
 
 def _sum_to(x: Array, *sizes: Any, shape: Dims) -> Any:
@@ -227,7 +254,7 @@ _BROADCAST_TO = register_op(
     "BroadcastTo",
     "input, @shape, sizes* -> output",
     type_rule=_broadcast_type,
-    kernel=lambda x, *sizes, shape: np.broadcast_to(x, join_shape(shape, sizes)),
+    kernel=_broadcast,
     gradient=lambda g, y, x, *sizes, shape: unbroadcast(g, x, [y]),
 )
 _SUM_TO = register_op(
@@ -283,6 +310,10 @@ def ones_like(x: Value, dtype: Any = None) -> Value:
     return ones(shape(x), dtype or as_value(x).dtype)
 
 
+def full_like(x: Value, fill_value: Value, dtype: Any = None) -> Value:
+    return full(shape(x), fill_value, dtype or as_value(x).dtype)
+
+
 def _range_type(*bounds: TensorType) -> TensorType:
     dtype = rules.common_dtype(bounds, rules.INTEGER)
     if any(bound.shape != () for bound in bounds):
@@ -300,6 +331,7 @@ _RANGE = register_op(
 )
 
 
-def arange(start: Value, stop: Value | None = None, step: Value = 1) -> Value:
-    """Integers as in NumPy, with bounds that may be traced."""
-    return _RANGE(*rules.promote(*((0, start) if stop is None else (start, stop)), step))
+def arange(start: Value, stop: Value | None = None, step: Value = 1, dtype: Any = None) -> Value:
+    """As in NumPy, for integer bounds, which may be traced."""
+    found = _RANGE(*rules.promote(*((0, start) if stop is None else (start, stop)), step))
+    return found if dtype is None else ops().cast(found, dtype)

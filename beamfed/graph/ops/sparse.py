@@ -7,11 +7,13 @@ import numpy as np
 
 from beamfed.graph.arrays import as_array
 from beamfed.graph.core import Output, Value
-from beamfed.graph.ops import elementwise, indexing, joining, reductions, rules, shapes
+from beamfed.graph.ops import indexing, reductions, rules, shapes
 from beamfed.graph.ops.rules import as_value
 from beamfed.graph.registry import Constant, register_op
 from beamfed.graph.types import Dims, ShapeError, TensorType, format_shape
 from beamfed.records.tensors import Array, DType
+
+_HIGHEST_RANK = 64  # NumPy's
 
 
 def _check_shapes(
@@ -24,6 +26,8 @@ def _check_shapes(
         )
     if output_shape is not None and len(output_shape) != 1:
         raise ShapeError(f"output_shape must be rank 1, but has shape {format_shape(output_shape)}")
+    if output_shape is not None and (output_shape[0] or 0) > _HIGHEST_RANK:
+        raise ShapeError(f"output_shape has more than {_HIGHEST_RANK} elements")
     count, rank = (None, None) if indices is None else (*indices, 1, 1)[:2]
     if output_shape is not None and len({rank, output_shape[0]} - {None}) > 1:
         raise ShapeError(f"output_shape has {output_shape[0]} elements, and each index has {rank}")
@@ -68,7 +72,7 @@ def _sparse_to_dense(
     dims = _checked_dims(output_shape)
     points = indices.reshape((*indices.shape, 1, 1)[:2])
 
-    def refuse(wrong: Array, rule: str, offset: int = 0) -> None:
+    def refuse(wrong: Any, rule: str, offset: int = 0) -> None:
         if wrong.any():
             at = int(wrong.argmax()) + offset
             raise ValueError(f"indices[{at}] = {format_shape(points[at].tolist())} is {rule}")
@@ -133,8 +137,8 @@ def sparse_to_dense(
     elif not isinstance(default_value, Output):
         default_value = as_array(default_value, dtype)
     dense = _SPARSE_TO_DENSE(
-        _integers(indices),
-        _integers(output_shape),
+        rules.as_indices(indices),
+        rules.as_indices(output_shape),
         values,
         default_value,
         validate_indices=validate_indices,
@@ -143,16 +147,11 @@ def sparse_to_dense(
     return shapes.reshape(dense, output_shape) if partly_known else dense
 
 
-def _integers(given: Any) -> Value:
-    if isinstance(given, list | tuple) and any(isinstance(item, Output) for item in given):
-        return joining.stack(given)
-    value = as_value(given)
-    # An empty list has no dtype of its own.
-    return elementwise.cast(value, np.int32) if 0 in (value.shape or ()) else value
-
-
 def _one_hot_type(indices: TensorType, *, depth: int, dtype: DType) -> TensorType:
     rules.common_dtype([indices], rules.INTEGER)
+    rules.common_dtype([TensorType(dtype)], rules.BOOL + rules.NUMBER)
+    if depth < 0:
+        raise ShapeError(f"the depth {depth} is negative")
     return TensorType(dtype, None if indices.shape is None else (*indices.shape, depth))
 
 
