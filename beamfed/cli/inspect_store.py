@@ -10,7 +10,7 @@ from beamfed.cli.common import print_json, print_table, show
 _MOST_COLUMNS = 40
 
 
-def show_store(path: str, as_json: bool) -> None:
+def show_store(path: str, as_json: bool, *, with_notes: bool = True) -> None:
     from beamfed.data.overview import overview
     from beamfed.data.store import Store
 
@@ -41,6 +41,8 @@ def show_store(path: str, as_json: bool) -> None:
         )
     for cause, count in facts["skipped_rows"].items():
         click.echo(f"Rows left out, with {cause}: {count:,}")
+    for note in facts["notes"] if with_notes else ():
+        click.echo(f"Note: {show(note)}")
 
 
 def _contents(column: dict[str, Any]) -> str:
@@ -54,7 +56,7 @@ def _contents(column: dict[str, Any]) -> str:
     if column["distinct"] is None:
         return f"many values, of {column['mean_words']:.1f} words on average"
     common = ", ".join(v if len(v) <= 16 else v[:13] + "..." for v in column["commonest"][:3])
-    return f"{column['distinct']:,} values: {common}" + (", ..." * (column["distinct"] > 3))
+    return f"{column['distinct']:,} values: {common}" + (", ..." if column["distinct"] > 3 else "")
 
 
 def _day(seconds: float) -> str:

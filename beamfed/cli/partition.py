@@ -32,9 +32,9 @@ def command(
     """
     from beamfed.runners import Runner
 
-    dataset = dataset_from(data, options, seed)
-    store = dataset.partition(out, runner=Runner(beam_flags) if beam_flags else None)
-    show_store(store.path, as_json)
+    runner = Runner(beam_flags) if beam_flags else None  # first, since its flags may locate DATA
+    store = dataset_from(data, options, seed).partition(out, runner=runner)
+    show_store(store.path, as_json, with_notes=False)  # they came as warnings
     if not as_json:
         from beamfed.records import files
 

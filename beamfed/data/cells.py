@@ -18,11 +18,15 @@ from beamfed.records.tensors import Array
 
 MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
 # Missing among numbers and dates, but words like any other in a column of text.
-BLANKS = ("-", "--", "\u2013", "\u2014", ".", "none", "na", "n.a.", "n/a", "nan", "null", "nat")
+BLANKS = (
+    *("-", "--", "\u2013", "\u2014", ".", "none", "na", "n.a.", "n/a", "nan", "null", "nat"),
+    *("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"),
+)
 
 _SIGN = "[-+\u2212]?"
 _MONEY = "[$\u20ac\u00a3\u00a5]"
 _GAPS = " '\u00a0\u202f\u2019"  # these set thousands apart, too
+_NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_NUMBERS = {
     spelling: number
@@ -50,7 +54,7 @@ class Reading:
 
     def may_fit(self, cell: str) -> bool:
         """A test of one cell, which rules most readings out before Arrow compiles a pattern."""
-        return any(re.match(pattern, cell) for pattern in self.patterns)
+        return any(re.match(pattern, cell.translate(_NARROW)) for pattern in self.patterns)
 
 
 def clean(cells: pa.Array) -> pa.Array:
@@ -61,7 +65,7 @@ def clean(cells: pa.Array) -> pa.Array:
 
 def only(values: pa.Array, keep: pa.Array) -> pa.Array:
     """Null where `keep` is not true."""
-    if keep.true_count + values.null_count == len(values) and not values.null_count:
+    if keep.true_count == len(values):
         return values
     return pc.if_else(keep, values, pa.scalar(None, values.type))
 
@@ -73,19 +77,30 @@ def is_blank(cells: pa.Array) -> pa.Array:
 def _numbers(decimal: str, thousands: str) -> Reading:
     whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{thousands}{_GAPS}]\d{{3}})+)"
     digits = rf"(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:e[-+]?\d+)?"
-    unit = f"[ \u00a0\u202f]?(?:%|{_MONEY})"
-    pattern = rf"(?i)^{_SIGN}(?:{_MONEY} ?-?)?(?:{digits}(?:{unit})?|inf|infinity)$"
+    amount = f"(?:{_MONEY} ?-?)?{digits}(?:[{_GAPS}]?(?:%|{_MONEY}))?"
+    # Accounts write a negative number as (5) or 5-.
+    pattern = rf"(?i)^(?:{_SIGN}(?:{amount}|inf|infinity)|\({amount}\)|{amount}-)$"
+    rewrites = (
+        ("\u2212", "-"),
+        ("%", "e-2"),
+        (f"[{thousands}{_GAPS}]|{_MONEY}", ""),
+        (r"^\((.*)\)$|^(.*)-$", r"-\1\2"),
+        (f"[{decimal}]", "."),
+    )
 
     def parse(cells: pa.Array) -> pa.Array:
         if decimal == "." or not pc.match_substring(cells, ".").true_count:
             with contextlib.suppress(pa.ArrowInvalid):
                 return _cast_numbers(cells)
-        cells = only(cells, pc.match_substring_regex(cells, pattern))
-        plain = pc.replace_substring(pc.replace_substring(cells, "\u2212", "-"), "%", "e-2")
-        plain = pc.replace_substring_regex(plain, f"[{thousands}{_GAPS}]|{_MONEY}", "")
-        plain = pc.replace_substring(plain, decimal, ".")
+        coded = cells.dictionary_encode()
+        plain = coded.dictionary
+        if pc.string_is_ascii(plain).false_count:  # full-width digits
+            plain = pa.array([cell.translate(_NARROW) for cell in plain.to_pylist()])
+        plain = only(plain, pc.match_substring_regex(plain, pattern))
+        for old, new in rewrites:
+            plain = pc.replace_substring_regex(plain, old, new)
         fits = pc.match_substring_regex(plain, r"(?i)^[-+]?([\d.]+(e[-+]?\d+)?|inf|infinity)$")
-        return _cast_numbers(only(plain, fits))
+        return _cast_numbers(only(plain, fits)).take(coded.indices)
 
     return Reading("number", (pattern,), parse)
 

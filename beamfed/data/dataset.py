@@ -81,6 +81,8 @@ class Dataset(Settings):
         if not any(survey.rows for survey in surveys):
             raise InputError(f"{self.name} has no rows.")
         decided = schema.decide(surveys, request)
+        for note in decided.notes:
+            _log.warning("%s", note)
         for part, recipe in zip(self._parts, decided.recipes, strict=True):
             for rows in surveyed(part, request, Survey(part.name), skip=False):
                 typed = schema.convert(rows.columns, len(rows.places), decided.columns, recipe)

@@ -24,6 +24,7 @@ class Rows:
     sparse: bool = False  # a column that is not mentioned is missing, as in JSON
     clients: pa.Array | None = None  # where the format itself names them
     notes: tuple[str, ...] = ()
+    semicolons: bool = False  # as spreadsheets save CSV where 1.234 is over a thousand
 
     def place(self, index: int) -> str:
         return f"{self.unit} {self.places[index]}"

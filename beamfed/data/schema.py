@@ -27,6 +27,7 @@ from beamfed.protos import store_pb2 as pb
 from beamfed.records.tensors import STRING, Array, DType
 
 _FLOAT = np.dtype(np.float64)
+_MOST_NOTES = 20
 _HOW_TO_SETTLE = {
     "decimal": "has a decimal mark or a thousands mark. Say which with --decimal . or --decimal ,",
     "date_order": "starts with the day or the month. Say which with --date-order dmy or mdy",
@@ -69,7 +70,9 @@ def decide(surveys: Sequence[Survey], request: Request) -> Schema:
         columns[name] = Column(name, dtype, shape, kind == "date" and dtype != STRING, summary)
         for (part, own), reading in zip(owners.items(), readings, strict=True):
             recipes[part][name] = own, reading
-    return Schema(columns, recipes, size, notes)
+    for survey in surveys:
+        notes += survey.notes if survey.rows else [f"{survey.name} has no usable rows."]
+    return Schema(columns, recipes, size, notes[:_MOST_NOTES])
 
 
 def convert(
@@ -184,6 +187,8 @@ def _reading(
     if kind == "text" or not evidence.fits:
         return None
     fitting = _fitting(evidence, kind)
+    if not fitting and not is_needed(name, request):
+        return ""
     if not fitting:
         why = "the training data has" if name in (request.like or ()) else "--kind asks for"
         raise InputError(
@@ -198,7 +203,7 @@ def _reading(
         return str(said)
     if len(proven := habits.intersection(pair)) == 1:
         return proven.pop()
-    if option == "decimal" and "." in evidence.disputes[option].split(": ", 1)[1]:
+    if option == "decimal" and "." in evidence.disputes[option] and not survey.semicolons:
         return "."
     elsewhere = {found[0] for _, other in seen if len(found := _fitting(other, kind)) == 1}
     if len(elsewhere) == 1 and elsewhere <= set(pair):

@@ -37,7 +37,7 @@ def write_shard(
     starts = _record_starts(ends - sizes, ends, offsets, ids)
     record_owners = np.searchsorted(ends, starts, side="right")
     names = [ids[owner] for owner in record_owners.tolist()]
-    digest, lengths = hashlib.sha256(), []
+    digest, lengths = hashlib.sha256(), list[int]()
     with files.open_atomic(files.join(folder, f"{name}.tfrecord")) as stream:
         for frames in _frames(
             columns, values, order, np.append(starts, len(order)), offsets, names
@@ -123,7 +123,7 @@ def _encode(column: Column, values: Array | pa.Array, rows: Array, cuts: Array) 
         if column.dtype.kind == "f":
             taken[np.isnan(taken)] = np.nan  # one of its many bit patterns
         return _slices(taken.tobytes(), cuts * (taken.nbytes // len(rows)))
-    text = values.take(rows)
+    text: pa.Array = values.take(rows)
     lengths = pc.binary_length(text).to_numpy()
     content = text.buffers()[2].to_pybytes() if lengths.any() else b""
     heads = _slices(lengths.astype("<u4").tobytes(), cuts * 4)

@@ -5,6 +5,7 @@ import glob
 import hashlib
 import os
 import re
+import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -192,7 +193,7 @@ def _expand(pattern: str) -> list[File]:
     root = root[: root.rfind("/") + 1] if root != path else files.join(path, "")
     stores = tuple(name.removesuffix(MANIFEST) for name in sizes if name.endswith("/" + MANIFEST))
     found = [
-        File(files.absolute(name), name, size, None, tuple(_FOLDER_COLUMN.findall(inner)))
+        File(files.absolute(name), name, size, None, _folder_columns(inner))
         for name, size in sorted(sizes.items())
         if not any(map(_NOT_DATA.search, (inner := name.removeprefix(root)).split("/")))
         and not name.startswith(stores)
@@ -207,6 +208,11 @@ def _expand(pattern: str) -> list[File]:
     near = [] if files.is_remote(path) else files.list_names(folder or ".")
     hint = suggest(name, near if folder else [*near, "digits", "synthetic"])
     raise InputError(f"{pattern} does not exist.{hint}")
+
+
+def _folder_columns(path: str) -> tuple[tuple[str, str], ...]:
+    found = _FOLDER_COLUMN.findall(path.replace("=__HIVE_DEFAULT_PARTITION__/", "=/"))
+    return tuple((name, urllib.parse.unquote(value)) for name, value in found)
 
 
 def _local_sizes(path: str) -> dict[str, int]:

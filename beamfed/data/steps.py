@@ -15,7 +15,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,13 +29,12 @@ from beamfed.data.survey import Survey, check_names, surveyed
 from beamfed.errors import InputError
 from beamfed.protos import store_pb2 as pb
 from beamfed.records import files, tfrecord
-from beamfed.records.tensors import STRING, Array, dtype_code
+from beamfed.records.tensors import STRING, Array
 
 SCRATCH = ".partitioning"
 CHUNK_BYTES = 32 * 2**20
 SHARD_BYTES = 64 * 2**20
 BLOCK_ROWS = 1000  # in each client of test data that names none
-_MOST_NOTES = 20
 
 
 @dataclass(frozen=True)
@@ -114,17 +113,16 @@ def plan(work: Work, staged: Sequence[Staged]) -> Iterator[Scatter]:
     simulated = math.ceil(rows / BLOCK_ROWS) if arbitrary else settings.split_into or 0
     if simulated and decided.bytes / simulated > limits.CLIENT_BYTES:
         raise shards.too_large(f"Each of {simulated:,} clients")
-    notes = [*decided.notes, *(note for survey in surveys for note in survey.notes)]
     sources = zip(surveys, (digest for task in staged for digest in task.digests), strict=True)
     draft = pb.StoreManifest(
         format_version=FORMAT_VERSION,
-        columns=map(_column_message, decided.columns.values()),
-        label=settings.label,
+        columns=[column.to_proto() for column in decided.columns.values()],
+        label=settings.label or "",
         public=work.public,
         origin=origin.describe(request, [(s.name, digest) for s, digest in sources], work.stamp),
         skipped_rows=skipped,
         arbitrary_clients=arbitrary,
-        notes=notes[:_MOST_NOTES],
+        notes=decided.notes,
     )
     tfrecord.write_message(work.scratch("draft"), draft)
     count = math.ceil(decided.bytes / SHARD_BYTES) or 1
@@ -220,7 +218,7 @@ def gather(work: Work, number: int, pieces: Iterable[Piece]) -> pb.StoreManifest
     pieces = sorted(set(pieces))
     if sum(piece.length for piece in pieces) > 2 * limits.CLIENT_BYTES + 4 * SHARD_BYTES:
         raise shards.too_large("A client")
-    blocks = []
+    blocks: list[tuple[pa.Array, dict[str, pa.Array]]] = []
     for chunk, offset, length in pieces:
         with files.open_ranges(path := work.scratch(f"{chunk}.typed")) as read:
             blocks += map(_unpack, tfrecord.split_records(read(length, offset), path, offset))
@@ -245,16 +243,6 @@ def commit(work: Work, gathered: Sequence[pb.StoreManifest]) -> None:
     tfrecord.write_message(files.join(work.folder, MANIFEST), manifest)
 
 
-def _column_message(column: Column) -> pb.Column:
-    return pb.Column(
-        name=column.name,
-        dtype=dtype_code(column.dtype),
-        shape=column.shape,
-        is_date=column.is_date,
-        summary=column.summary,
-    )
-
-
 def _typed_blocks(
     work: Work, task: Scatter, columns: Mapping[str, Column]
 ) -> Iterator[tuple[pa.Array, dict[str, Array | pa.Array]]]:
@@ -277,7 +265,8 @@ def _unpack(payload: bytes) -> tuple[pa.Array, dict[str, pa.Array]]:
     return batch.column(0), dict(zip(batch.schema.names[1:], batch.columns[1:], strict=True))
 
 
-def _join(blocks: Iterable[Array | pa.Array]) -> Array | pa.Array:
+def _join(blocks: Iterable[Any]) -> Any:
+    """NumPy's arrays or Arrow's, end to end. Text gets room to pass 2 GiB."""
     found = list(blocks)
     if isinstance(found[0], np.ndarray):
         return np.concatenate(found) if len(found) > 1 else found[0]

@@ -17,7 +17,7 @@ from beamfed.data.names import fold, require
 from beamfed.errors import InputError, check_format_version
 from beamfed.protos import store_pb2 as pb
 from beamfed.records import files, tfrecord
-from beamfed.records.tensors import STRING, Array, DType, dtype_from_code
+from beamfed.records.tensors import STRING, Array, DType, dtype_code, dtype_from_code
 
 FORMAT_VERSION = 1
 MANIFEST = "store.tfrecord"
@@ -32,6 +32,15 @@ class Column:
     shape: tuple[int, ...]  # of one row
     is_date: bool
     summary: pb.ColumnSummary
+
+    def to_proto(self) -> pb.Column:
+        return pb.Column(
+            name=self.name,
+            dtype=dtype_code(self.dtype),
+            shape=self.shape,
+            is_date=self.is_date,
+            summary=self.summary,
+        )
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ class Survey:
     client_bytes: int = 0
     names_clients: bool = False
     sparse: bool = False
+    semicolons: bool = False
     has_client_column: bool = False
     columns: dict[str, Evidence] = field(default_factory=dict)
     left_out: set[str] = field(default_factory=set)  # unused, and neither numbers nor text
@@ -82,6 +83,7 @@ def surveyed(part: Part, request: Request, survey: Survey, *, skip: bool) -> Ite
     """
     for raw in part.read(request):
         survey.sparse |= raw.sparse
+        survey.semicolons |= raw.semicolons
         survey.notes += raw.notes
         rows = _tidy(raw, request, survey)
         if skip:
@@ -194,7 +196,7 @@ def _observe(seen: Evidence, name: str, values: pa.Array, rows: Rows, request: R
     present = pc.invert(arrays.is_missing(values))
     if not present.true_count:
         if pa.types.is_floating(values.type):
-            seen.dtypes.add(np.dtype(values.type.to_pandas_dtype()))
+            seen.dtypes.add(np.dtype(f"f{values.type.byte_width}"))
         return
     if present.false_count:
         values = values.filter(present)

@@ -55,6 +55,8 @@ def _format(path: str, name: str) -> str:
         return "JSON Lines"
     if re.match(r"\[\s*[{\]]", text):
         return "JSON"
+    if re.search(r"\.(nd)?jsonl?$", path):
+        return "JSON Lines"  # whose reader says what is wrong with it
     if start and (suffix := re.search(_SUFFIXES, path)) and "\0" in text:
         raise InputError(f"{name} is damaged: it does not start as {suffix[0]} files do.")
     if len(re.findall(r"[\0-\x08\x0e-\x19]", text)) > max(4, len(text) // 12):

@@ -106,7 +106,7 @@ def read_streams(arrays: Mapping[str, ArrayStream], name: str) -> Iterator[Rows]
     rows = max((array.rows for array in arrays.values()), default=0)
     step = rows_in_a_block(sum(array.row_bytes for array in arrays.values()), 1)
     for start in range(0, rows, step):
-        columns = {}
+        columns: dict[str, pa.Array] = {}
         for key, array in arrays.items():
             block = array.take(min(step, rows - start))
             fields = block.dtype.names or ()

@@ -5,6 +5,7 @@ breaks or a fault goes to Python's reader, which knows the line that it is on.
 """
 
 import csv
+import dataclasses
 import io
 import itertools
 import re
@@ -16,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from beamfed.data import limits
+from beamfed.data import cells, limits
 from beamfed.data.formats import layout as layouts
 from beamfed.data.formats import streams
 from beamfed.data.formats.layout import Layout
@@ -26,6 +27,7 @@ from beamfed.errors import InputError
 from beamfed.records.tensors import Array
 
 _SAMPLE_CHARACTERS = 2**18
+_TOTAL = re.compile(r"(?i)\s*((grand )?totals?|sum):?\s*")
 _Block = tuple[list[pa.Array], Array, int]  # columns, each row's line, and the last line read
 
 
@@ -40,11 +42,13 @@ def read(path: str, name: str, request: Request) -> Iterator[Rows]:
             return
         line, notes = layout.skipped_lines, layout.notes
         block = "".join(sample.split("\n", line)[line:])
-        while block := block + streams.read_lines(text, name):
+        block += streams.read_lines(text, name)
+        while block:
             parsed = _by_arrow(block, line, layout) or _by_python(block, text, line, layout, name)
             columns, places, line = parsed
-            yield _rows(columns, places, layout, name, notes)
-            block, notes = "", ()
+            rows = _rows(columns, places, layout, name, notes)
+            block, notes = streams.read_lines(text, name), ()
+            yield rows if block else _without_totals(rows, name)
 
 
 def _by_arrow(block: str, line: int, layout: Layout) -> _Block | None:
@@ -134,12 +138,35 @@ def _rows(
                 f"{name}, line {places[filled.argmax()]}: cell {slot + 1} has a value, and its "
                 "column has no name. Name the column in a header row, or empty the cell."
             )
-    return Rows(named, places, "line", frozenset(named), notes=notes)
+    semicolons = layout.dialect.delimiter == ";"
+    return Rows(named, places, "line", frozenset(named), notes=notes, semicolons=semicolons)
 
 
-def _rows_equal_to(cells: list[str], columns: list[pa.Array]) -> Array:
+def _without_totals(rows: Rows, name: str) -> Rows:
+    """Drops a last row that is headed "Total", if it has a gap or adds a column up."""
+    if len(rows.places) < 2:
+        return rows
+    first, *others = rows.columns.values()
+    if not _TOTAL.fullmatch(first[-1].as_py()) or first.index(first[-1]).as_py() < len(first) - 1:
+        return rows
+    if not any(not column[-1].as_py().strip() or _adds_up(column) for column in others):
+        return rows
+    note = f"{name}, {rows.place(-1)} is taken as a row of totals, and left out."
+    columns = {title: column[:-1] for title, column in rows.columns.items()}
+    return dataclasses.replace(
+        rows, columns=columns, places=rows.places[:-1], notes=(*rows.notes, note)
+    )
+
+
+def _adds_up(column: pa.Array) -> bool:
+    parsed = (cells.READINGS[mark].parse(cells.clean(column)) for mark in ".,")
+    found = (numbers.to_numpy(zero_copy_only=False) for numbers in parsed)
+    return any(np.isclose(np.nansum(numbers[:-1]), numbers[-1]) for numbers in found)
+
+
+def _rows_equal_to(row: list[str], columns: list[pa.Array]) -> Array:
     equal = np.ones(len(columns[0]), bool)
-    for cell, column in zip(cells, columns, strict=True):
+    for cell, column in zip(row, columns, strict=True):
         equal &= pc.equal(pc.utf8_trim(column, " \t\u00a0\ufeff"), cell).to_numpy(False)
         if not equal.any():
             break

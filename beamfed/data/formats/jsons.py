@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from beamfed.data import arrays, limits
+from beamfed.data import arrays, cells, limits
 from beamfed.data.formats import streams
 from beamfed.data.names import fold, quote
 from beamfed.data.rows import Request, Rows, from_values, numbered
@@ -29,7 +29,8 @@ def read_lines(path: str, name: str, request: Request) -> Iterator[Rows]:
 
 def _by_arrow(block: str, line: int, request: Request) -> Rows | None:
     """None if Arrow cannot read the block, or would change a value's type."""
-    if block.count("\n{") + block.startswith("{") != block.count("\n") or "[" * 32 in block:
+    is_deep = "]" * 32 in block or "}" * 32 in block  # Arrow would overflow its stack
+    if is_deep or block.count("\n{") + block.startswith("{") != block.count("\n"):
         return None
     content = block.encode()
     options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
@@ -142,7 +143,7 @@ def _rows(objects: Sequence[Any], places: Sequence[int], unit: str, name: str) -
                 if len(values) > limits.COLUMNS:
                     raise too_many_columns(name)
             values[key][row] = value
-    columns = {key: from_values(column) for key, column in values.items()}
+    columns = {key: _column(column) for key, column in values.items()}
     # Numbers with a word such as "NA" among them have become text, to be read as CSV's cells are.
     mixed = frozenset(
         key
@@ -150,6 +151,19 @@ def _rows(objects: Sequence[Any], places: Sequence[int], unit: str, name: str) -
         if columns[key].type == pa.string() and {int, float, bool} & set(map(type, column))
     )
     return Rows(columns, np.array(places, np.int64), unit, mixed, sparse=True)
+
+
+def _column(values: list[Any]) -> pa.Array:
+    column = from_values(values)
+    if column.type == pa.string() and all(isinstance(v, list | None) for v in values):
+        return from_values(_without_missing_words(values))
+    return column
+
+
+def _without_missing_words(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_without_missing_words, value))
+    return None if value in cells.MISSING else value
 
 
 def _leaves(item: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

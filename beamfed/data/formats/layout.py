@@ -170,14 +170,16 @@ def _first_record(records: list[_Record], request: Request) -> tuple[int, bool]:
 def _is_header(top: list[str], below: list[_Record], request: Request) -> bool:
     if len(top) > 2 and top == [str(slot) for slot in range(len(top))]:
         return True  # as pandas names columns that have no names
-    typed = repeated = False
+    words, typed, repeated = 0, 0, False  # the first two count cells above columns of numbers
     for slot, cell in enumerate(top):
         column = [record.cells[slot] for record in below if slot < len(record.cells)]
         column = [value for value in column if value not in cells.MISSING]
         if column and sum(map(cells.looks_typed, column[:20])) > len(column[:20]) / 2:
-            if not _is_value(cell) and cell.lower() not in cells.BLANKS:
-                return True
-            typed |= bool(cell)
+            is_word = not _is_value(cell) and cell.lower() not in cells.BLANKS
+            words += is_word
+            typed += bool(cell) and not is_word
         repeated |= cell in column
+    if words:
+        return 2 * words >= typed
     by_position = any(re.fullmatch(r"c\d+", name) for name in request.named)
     return not (typed or repeated or by_position or all(map(_is_value, top)))
