@@ -49,12 +49,12 @@ _PLAIN_DATES = (
 @dataclass(frozen=True)
 class Reading:
     kind: str  # number or date
-    patterns: tuple[str, ...]  # a cell that fits matches one of them
+    pattern: re.Pattern[str]  # which every cell that fits matches
     parse: Callable[[pa.Array], pa.Array]
 
     def may_fit(self, cell: str) -> bool:
         """A test of one cell, which rules most readings out before Arrow compiles a pattern."""
-        return any(re.match(pattern, cell.translate(_NARROW)) for pattern in self.patterns)
+        return bool(self.pattern.match(cell.translate(_NARROW)))
 
 
 def clean(cells: pa.Array) -> pa.Array:
@@ -102,7 +102,7 @@ def _numbers(decimal: str, thousands: str) -> Reading:
         fits = pc.match_substring_regex(plain, r"(?i)^[-+]?([\d.]+(e[-+]?\d+)?|inf|infinity)$")
         return _cast_numbers(only(plain, fits)).take(coded.indices)
 
-    return Reading("number", (pattern,), parse)
+    return Reading("number", re.compile(pattern), parse)
 
 
 def _cast_numbers(cells: pa.Array) -> pa.Array:
@@ -118,7 +118,8 @@ def _truths(cells: pa.Array) -> pa.Array:
 
 
 def _dates(*day_patterns: str) -> Reading:
-    patterns = tuple(f"(?i)^{day}{_TIME}$" for day in (*_PLAIN_DATES, *day_patterns))
+    patterns = [f"(?i)^{day}{_TIME}$" for day in (*_PLAIN_DATES, *day_patterns)]
+    any_day = re.sub(r"P<\w>", ":", "|".join([*_PLAIN_DATES, *day_patterns]))
 
     def parse(cells: pa.Array) -> pa.Array:
         for zone in (None, "UTC"):
@@ -133,7 +134,7 @@ def _dates(*day_patterns: str) -> Reading:
                 found[fields.is_valid().to_numpy(False)] = _date_seconds(fields.drop_null())
         return pa.array(found, from_pandas=True).take(coded.indices)
 
-    return Reading("date", patterns, parse)
+    return Reading("date", re.compile(f"(?i)(?:{any_day}){_TIME}$"), parse)
 
 
 def _date_seconds(fields: pa.StructArray) -> Array:
@@ -180,7 +181,7 @@ def is_null(values: pa.Array) -> Array:
 READINGS = {
     ".": _numbers(".", ","),
     ",": _numbers(",", "."),
-    "truth": Reading("number", ("(?i)^(true|false)$",), _truths),
+    "truth": Reading("number", re.compile("(?i)(true|false)$"), _truths),
     "dmy": _dates(rf"{_DAY}[-/](?P<m>\d\d?)[-/]{_YEAR}"),
     "mdy": _dates(rf"(?P<m>\d\d?)[-/]{_DAY}[-/]{_YEAR}"),
 }

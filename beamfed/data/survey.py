@@ -235,15 +235,17 @@ def _observe_text(seen: Evidence, text: pa.Array, rows: Rows, kinds: list[str]) 
     def show(index: int) -> str:
         return f"{rows.place(index)}: {quote(text[index].as_py())}"
 
-    start = [cell for cell in text[:4].to_pylist() if cell.lower() not in cells.BLANKS]
-    parsed = {}
+    head = enumerate(text[:4].to_pylist())
+    start = {row: cell for row, cell in head if cell.lower() not in cells.BLANKS}
+    parsed, is_read = {}, False
     for name, reading in READINGS.items():
         fit = seen.fits.setdefault(name, Fit())
-        hopeless = fit.misses > max(1, STRAY_SHARE * fit.hits) or reading.kind not in kinds
-        if hopeless or (len(start) > 1 and not any(map(reading.may_fit, start))):
+        # A reading that has failed goes on only to count the strays in a column that nearly fits.
+        odd = [row for row, cell in start.items() if not reading.may_fit(cell)]
+        hopeless = len(odd) > (0 if is_read else 2) or fit.misses > max(2, STRAY_SHARE * fit.hits)
+        if hopeless or reading.kind not in kinds:
             fit.misses += len(text)
-            first = text.index(start[0]).as_py() if start and not fit.first_miss else 0
-            fit.first_miss = fit.first_miss or show(first)
+            fit.first_miss = fit.first_miss or show(min(odd, default=0))
             continue
         numbers = reading.parse(text)
         missed = cells.is_null(numbers)
@@ -253,6 +255,7 @@ def _observe_text(seen: Evidence, text: pa.Array, rows: Rows, kinds: list[str]) 
             missed &= ~blank
             fit.misses += int(missed.sum())
             fit.first_miss = fit.first_miss or (show(int(missed.argmax())) if missed.any() else "")
+        is_read |= not fit.misses
         fit.hits += len(numbers) - numbers.null_count
         if numbers.type == pa.float64():
             found = numbers.drop_null().to_numpy()
