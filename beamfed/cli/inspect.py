@@ -1,0 +1,64 @@
+"""`beamfed inspect`."""
+
+import os
+from typing import Any
+
+import click
+
+from beamfed.cli.common import example, json_option, print_json, print_table, show
+from beamfed.errors import InputError
+from beamfed.records import files
+
+
+@click.command("inspect", epilog=example("beamfed inspect runs/digits"))
+@click.argument("path")
+@json_option
+def command(path: str, as_json: bool) -> None:
+    """Describe a run, a store, a model or an events file."""
+    from beamfed.data.store import is_store
+    from beamfed.runtime.directory import is_run
+
+    names = files.list_names(path)
+    if is_run(path):
+        from beamfed.cli.inspect_run import show_run
+        from beamfed.runtime.run import Run
+
+        show_run(Run(path), path, as_json)
+    elif is_store(path):
+        from beamfed.cli.inspect_store import show_store
+
+        show_store(path, as_json)
+    elif not names and not files.exists(path):
+        raise InputError(f"There is no file or folder {path}.")
+    elif any("tfevents" in name for name in names or [os.path.basename(path)]):
+        _show_events(path, as_json)
+    elif names or os.path.isdir(path):
+        raise InputError(f"{path} is not a run or a store, and has no events files.")
+    else:
+        from beamfed.cli.inspect_model import show_model
+
+        show_model(path, as_json)
+
+
+def _show_events(path: str, as_json: bool) -> None:
+    from beamfed.records.events import read_events
+    from beamfed.records.summaries import scalars_of
+
+    tags: dict[str, dict[str, Any]] = {}
+    count = 0
+    for event in read_events(path):
+        count += 1
+        scalars = scalars_of(event)
+        for value in event.summary.value:
+            seen = tags.get(value.tag, {}).get("count", 0)
+            tags[value.tag] = {
+                "count": seen + 1,
+                "last_step": event.step,
+                "last_value": scalars.get(value.tag),
+            }
+    if as_json:
+        print_json({"events": count, "tags": tags})
+        return
+    click.echo(f"{show(path)}: {count:,} events")
+    rows = ([tag, *("" if x is None else x for x in found.values())] for tag, found in tags.items())
+    print_table([("tag", "count", "last step", "last value"), *rows])

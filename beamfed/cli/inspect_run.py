@@ -1,0 +1,71 @@
+"""Printing a run."""
+
+import shlex
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from beamfed.cli.common import print_json, print_table, show
+
+if TYPE_CHECKING:
+    from beamfed.runtime.run import Run
+
+_MOST_ROWS = 12
+
+
+def show_outcome(run: "Run", path: str, as_json: bool) -> None:
+    """The close of `train` and `run`: the last metrics, and what to do next."""
+    if as_json:
+        print_json(run.summary())
+        return
+    _show_last_round(run, path)
+    quoted = shlex.quote(path)
+    steps = [
+        (f"beamfed inspect {quoted}", "settings and history"),
+        (f"beamfed report {quoted}", "curves, as one page"),
+    ]
+    if "model" in run.settings:
+        steps += [
+            (f"beamfed evaluate {quoted} DATA", "metrics, and their spread across clients"),
+            (f"beamfed export {quoted} model.tflite", "or .onnx, or .npz"),
+        ]
+    steps.append((f"tensorboard --logdir {quoted}", "curves, live"))
+    click.echo("Next")
+    print_table(steps)
+
+
+def show_run(run: "Run", path: str, as_json: bool) -> None:
+    if as_json:
+        print_json(run.summary())
+        return
+    _show_last_round(run, path)
+    click.echo("Settings")
+    print_table(
+        (name, _brief(value)) for name, value in run.settings.items() if value not in (None, [])
+    )
+    if history := run.history:
+        names = [name for name, value in history[-1].items() if isinstance(value, int | float)]
+        full = [row for row in history if all(name in row for name in names)]
+        rows = full if len(full) > 1 else history
+        step = -(-len(rows) // _MOST_ROWS)
+        click.echo("History")
+        print_table(
+            [names, *([row.get(name, "") for name in names] for row in rows[::-step][::-1])]
+        )
+
+
+def _show_last_round(run: "Run", path: str) -> None:
+    history = run.history
+    seconds = sum(row["seconds"] for row in history)
+    click.echo(f"{show(path)}: {run.round:,} round{'s' * (run.round != 1)} in {seconds:.1f} s")
+    last = history[-1] if history else {}
+    rows = [
+        (name, _brief(value)) for name, value in last.items() if name not in ("round", "seconds")
+    ]
+    rows += [(f"privacy/{name}", value) for name, value in run.summary().get("privacy", {}).items()]
+    print_table([*rows, ("state_sha256", run.state_sha256)])
+
+
+def _brief(value: Any) -> str:
+    text = ", ".join(map(_brief, value)) if isinstance(value, list) else show(value)
+    return text if len(text) <= 72 else text[:69] + "..."

@@ -1,0 +1,173 @@
+"""What `train` and `run` share: their options, the progress bar, and the printed plan."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import click
+
+from beamfed.cli.common import json_option, options, print_json, print_table, show
+from beamfed.errors import InputError, JobError, suggest
+
+run_options = options(
+    click.option("--out", metavar="RUN", help="The run's folder.  [default: runs/<DATA's name>]"),
+    click.option(
+        "--cohort", type=int, metavar="K", help="Clients a round.  [default: 20, or all if fewer]"
+    ),
+    click.option(
+        "--seed",
+        type=int,
+        default=0,
+        show_default=True,
+        metavar="S",
+        help="Fixes every random choice.",
+    ),
+    click.option("--init-from", metavar="RUN", help="Start from another run's last state."),
+    click.option(
+        "--threads",
+        type=int,
+        metavar="N",
+        help="Threads a worker.  [default: all cores locally, else 1]",
+    ),
+    click.option(
+        "--backend",
+        type=click.Choice(["numpy", "xla"]),
+        default="numpy",
+        show_default=True,
+        help="What computes the clients' work.",
+    ),
+    click.option(
+        "--rounds-per-job",
+        type=int,
+        metavar="K",
+        help="Rounds in each Beam job.  [default: by runner]",
+    ),
+    click.option("--explain", is_flag=True, help="Print the plan, and run nothing."),
+    json_option,
+)
+
+
+def default_out(sources: Sequence[str]) -> str:
+    name = re.search(r"[\w-]+", os.path.basename(sources[0].rstrip("/")))
+    return os.path.join("runs", name[0] if name else "run")
+
+
+class ProgressBar(contextlib.AbstractContextManager["ProgressBar"]):
+    """A bar on a terminal; in a log, a line for each tenth of the run."""
+
+    def __init__(self, rounds: int) -> None:
+        self._rounds = rounds
+        self._bar: Any = None
+        self._shown: dict[str, str] = {}
+
+    def start(self, committed: int, notes: Mapping[str, Any]) -> None:
+        from tqdm import tqdm
+
+        if committed >= self._rounds:
+            click.echo(
+                f"The run already has {committed} rounds. Raise --rounds to go on.", err=True
+            )
+            return
+        click.echo(
+            f"Running on {show(notes['clients'])} clients of {show(notes['data'])}.", err=True
+        )
+        print_table(notes.get("inferred", ()), err=True)
+        if committed:
+            click.echo(f"Resuming after round {committed}.", err=True)
+        self._bar = tqdm(
+            total=self._rounds, initial=committed, unit="round", disable=None, leave=False
+        )
+
+    def advance(self, number: int, metrics: Mapping[str, Any]) -> None:
+        scalars = {k: v for k, v in metrics.items() if isinstance(v, int | float)}
+        headline = [
+            k for k in scalars if k.endswith(("/loss", "/accuracy", "/rmse")) and k != "test/loss"
+        ]
+        self._shown |= {name: show(scalars[name]) for name in headline or list(scalars)[:3]}
+        text = ", ".join(f"{name} {value}" for name, value in self._shown.items())
+        self._bar.set_postfix_str(text, refresh=False)
+        self._bar.update()
+        if self._bar.disable and number % max(self._rounds // 10, 1) == 0:
+            click.echo(f"Round {number}/{self._rounds}: {text}", err=True)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def print_plan(plan_in: Callable[[Any, Any], Any], as_json: bool) -> None:
+    """`plan_in(directory, runner)` makes the plan. Files are partitioned in a temporary folder."""
+    from beamfed.runners import Runner
+    from beamfed.runtime.directory import RunDirectory
+    from beamfed.runtime.explain import explain_plan
+    from beamfed.runtime.jobs import scratch_folder
+
+    runner = Runner()
+    with scratch_folder(runner) as folder:
+        found = explain_plan(plan_in(RunDirectory(folder), runner))
+    if as_json:
+        print_json(found)
+        return
+    click.echo(f"Type signature\n  {show(found['type_signature'])}\nStages of a round")
+    print_table(found["stages"].items())
+    click.echo("Bytes")
+    sizes = {
+        "to each client": found["bytes_to_each_client"],
+        "from each client": found["bytes_from_each_client"],
+    }
+    print_table((name, "depends on the data" if n is None else n) for name, n in sizes.items())
+
+
+def import_object(reference: str) -> Any:
+    """The object that `module:name` or `path/file.py:name` means."""
+    source, _, name = reference.rpartition(":")
+    if not source or not name:
+        raise InputError(f"'{reference}' is not of the form module:name.")
+    folder, module_name = os.getcwd(), source
+    if source.endswith(".py"):
+        folder, module_name = os.path.split(os.path.abspath(source.removesuffix(".py")))
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    with users_mistakes():
+        try:
+            module = importlib.import_module(module_name)
+        except ModuleNotFoundError as error:
+            if not f"{module_name}.".startswith(f"{error.name}."):
+                raise
+            raise InputError(f"There is no module '{source}' here or on Python's path.") from None
+    if not hasattr(module, name):
+        raise InputError(f"{source} has no '{name}'.{suggest(name, vars(module))}")
+    return getattr(module, name)
+
+
+@contextlib.contextmanager
+def users_mistakes() -> Iterator[None]:
+    """Turns an error raised in or under the user's own code into one message with their line."""
+    try:
+        yield
+    except (InputError, JobError, OSError):
+        raise
+    except Exception as error:
+        from beamfed.graph.locations import _NOT_THE_USERS
+
+        libraries = (*_NOT_THE_USERS, os.path.dirname(os.__file__))
+        frames = [
+            f
+            for f in traceback.extract_tb(error.__traceback__)
+            if not f.filename.startswith(libraries)
+        ]
+        located = "\n  at " in str(error) or isinstance(error, SyntaxError)
+        if not frames and not located:
+            raise
+        where = (
+            ""
+            if located
+            else f"\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}"
+        )
+        raise InputError(f"{type(error).__name__}: {error}{where}") from None

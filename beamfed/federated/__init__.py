@@ -1,0 +1,1 @@
+"""Typed federated computations: placements, intrinsics, contexts and the two forms."""

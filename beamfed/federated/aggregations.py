@@ -1,0 +1,284 @@
+"""The intrinsics that bring the clients' values to the server."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from beamfed.federated import nodes
+from beamfed.federated.placed import (
+    Placed,
+    federated_broadcast,
+    federated_map,
+    federated_zip,
+    placed_at,
+)
+from beamfed.graph import ops, tracing, tree
+from beamfed.graph.core import Value
+from beamfed.graph.locations import at_user_line
+from beamfed.graph.ops import rules
+from beamfed.graph.ops.loops import _settled_carry
+from beamfed.graph.ops.reductions import extreme
+from beamfed.graph.types import CLIENTS, SERVER, FederatedType, TensorType, Type, leaf_types
+
+_WIDE_FLOATS_UP_TO = 1024  # elements; statistics are summed in float64, and models as they are
+_INT64_MAX = np.iinfo(np.int64).max
+
+
+def federated_aggregate(
+    value: Any,
+    zero: Any,
+    accumulate: Callable[[Any, Any], Any],
+    merge: Callable[[Any, Any], Any],
+    report: Callable[[Any], Any],
+) -> Any:
+    """Folds groups of clients from `zero`, merges the groups, and reports on the total.
+
+    `merge` must be associative, with `zero` as its identity. With no clients, the result is
+    `report(zero)`. To use a value from the server, broadcast it and zip it with `value`.
+    """
+    placed = placed_at(value, CLIENTS, "federated_aggregate")
+    return _aggregate("federated_aggregate", placed, zero, accumulate, merge, report)
+
+
+def _aggregate(
+    name: str,
+    placed: Placed,
+    zero: Any,
+    accumulate: Callable[[Any, Any], Any],
+    merge: Callable[[Any, Any], Any],
+    report: Callable[[Any], Any],
+    **attrs: Any,
+) -> Placed:
+    if any(isinstance(leaf, Placed) for leaf in tree.leaves(zero)):
+        raise TypeError(at_user_line(f"The zero must be unplaced, not {tracing.type_of(zero)}."))
+    declared = getattr(getattr(accumulate, "type_signature", None), "parameter", None)
+    total: Type = (
+        declared[0]
+        if declared is not None
+        else _settled_carry(
+            lambda a, x: (accumulate(a, x), ()), zero, placed.type_signature.member
+        )[0]
+    )
+
+    def returning_total(function: Callable[..., Any], what: str) -> Callable[..., Any]:
+        return lambda a, b: tracing.flatten_as(function(a, b), total, f"The result of {what}")
+
+    parts = {
+        "accumulate": tracing.trace(
+            returning_total(accumulate, "accumulate"), total, placed.type_signature.member
+        ),
+        "merge": tracing.trace(returning_total(merge, "merge"), total, total),
+        "report": tracing.trace(report, total),
+    }
+    for part, traced in parts.items():
+        for captured in traced.captures:
+            advice = "Broadcast it, and zip it with the clients' values."
+            raise TypeError(
+                at_user_line(f"{part} cannot use the outer value {captured.type}. {advice}")
+            )
+    functions = {part: traced.function for part, traced in parts.items()}
+    start = tracing.flatten_as(zero, total, "The zero")
+    results = nodes.AGGREGATE(*start, *placed._outputs, name=name, **functions, **attrs)
+    return Placed(FederatedType(parts["report"].result, SERVER), results)
+
+
+def _tensors(placed: Placed, kinds: str, intrinsic: str) -> list[TensorType]:
+    """The member's leaves, which must be tensors of these kinds and of known shapes."""
+    found = []
+    for leaf in leaf_types(placed.type_signature.member):
+        if not isinstance(leaf, TensorType) or leaf.dtype.kind not in kinds or leaf.size is None:
+            wanted = {rules.FLOAT: "floats", rules.INTEGER: "integers"}.get(kinds, "numbers")
+            raise TypeError(
+                at_user_line(
+                    f"{intrinsic} takes {wanted} of a known shape, not {placed.type_signature}."
+                )
+            )
+        found.append(leaf)
+    return found
+
+
+def _leafwise(
+    name: str,
+    placed: Placed,
+    zero: list[Value],
+    combine: Callable[[Value, Value], Value],
+    report: Callable[[Value, TensorType], Value],
+    **attrs: Any,
+) -> Placed:
+    member = placed.type_signature.member
+
+    def merge(totals: list[Value], values: Any) -> list[Value]:
+        return [
+            combine(a, ops.cast(x, a.dtype))
+            for a, x in zip(totals, tree.leaves(values), strict=True)
+        ]
+
+    def finish(totals: list[Value]) -> Any:
+        return tracing.wrap(member, map(report, totals, leaf_types(member)))  # type: ignore[arg-type]
+
+    return _aggregate(name, placed, zero, merge, merge, finish, **attrs)
+
+
+def _zeros(leaf: TensorType) -> Value:
+    dtype: Any = leaf.dtype
+    if dtype.kind != "f":
+        dtype = dtype if dtype.itemsize == 8 else np.int64
+    elif (leaf.size or 0) <= _WIDE_FLOATS_UP_TO:
+        dtype = np.float64
+    return ops.zeros(leaf.shape, dtype)
+
+
+def _narrowed(total: Value, leaf: TensorType) -> Value:
+    result = ops.cast(total, leaf.dtype)
+    if leaf.dtype.kind == "f" or total.dtype == leaf.dtype:
+        return result
+    fits = ops.equal(ops.cast(result, total.dtype), total)
+    return ops.check(result, fits, f"a sum does not fit in {leaf.dtype}; cast the values to int64")
+
+
+def _sum(name: str, placed: Placed, kinds: str = rules.NUMBER) -> Placed:
+    zero = [_zeros(leaf) for leaf in _tensors(placed, kinds, name)]
+    return _leafwise(name, placed, zero, ops.add, _narrowed, reducer="sum")
+
+
+def federated_sum(value: Any) -> Any:
+    """Zero with no clients. A sum of integers narrower than 64 bits that overflows is an error."""
+    return _sum("federated_sum", placed_at(value, CLIENTS, "federated_sum"))
+
+
+def federated_mean(value: Any, weight: Any = None) -> Any:
+    """The mean of floats, weighted by a scalar if one is given. Zero if the weights sum to zero."""
+    placed = placed_at(value, CLIENTS, "federated_mean")
+    _tensors(placed, rules.FLOAT, "federated_mean")
+    if weight is None:
+        terms = federated_map(lambda x: (x, np.int64(1)), placed)
+    else:
+        weights = placed_at(weight, CLIENTS, "federated_mean's weight")
+        member = weights.type_signature.member
+        if (
+            not isinstance(member, TensorType)
+            or member.shape != ()
+            or member.dtype.kind not in "iuf"
+        ):
+            raise TypeError(
+                at_user_line(f"A weight is a scalar number, not {weights.type_signature}.")
+            )
+        terms = federated_map(_weighted, (placed, weights))
+    return federated_map(_divided, _sum("federated_mean", terms))
+
+
+def _weighted(value: Any, weight: Value) -> tuple[Any, Value]:
+    scaled = tree.map_structure(lambda x: x * ops.cast(weight, x.dtype), value)
+    return scaled, ops.cast(weight, np.float64)
+
+
+def _divided(total: Any, weight: Value) -> Any:
+    divisor = ops.where(weight == 0, np.inf, ops.cast(weight, np.float64))
+    return tree.map_structure(lambda x: x / ops.cast(divisor, x.dtype), total)
+
+
+def _extremum(value: Any, reducer: str, combine: Callable[[Value, Value], Value]) -> Placed:
+    name = f"federated_{reducer}"
+    placed = placed_at(value, CLIENTS, name)
+    leaves = _tensors(placed, rules.NUMBER, name)
+    zero = [ops.full(leaf.shape, extreme(leaf.dtype, highest=reducer == "min")) for leaf in leaves]
+    return _leafwise(name, placed, zero, combine, lambda total, _: total, reducer=reducer)
+
+
+def federated_min(value: Any) -> Any:
+    """Element by element. With no clients, the dtype's highest value."""
+    return _extremum(value, "min", ops.minimum)
+
+
+def federated_max(value: Any) -> Any:
+    """Element by element. With no clients, the dtype's lowest value."""
+    return _extremum(value, "max", ops.maximum)
+
+
+def federated_secure_sum(value: Any, max_input: Any) -> Any:
+    """The exact sum of integers in [0, max_input]; any other input is an error.
+
+    Like the other secure sums, it simulates the protocol's result and not its secrecy. The bound
+    is one integer or a structure like the value, and may be placed at the server.
+    """
+    return _bounded_sum("federated_secure_sum", value, max_input, lambda bound: bound)
+
+
+def federated_secure_sum_bitwidth(value: Any, bitwidth: Any) -> Any:
+    """The exact sum of integers in [0, 2**bitwidth - 1]. The width bounds each input."""
+
+    def highest(bits: Value) -> Value:
+        bits = ops.check(bits, bits >= 0, "a bitwidth is negative")
+        return _INT64_MAX >> (63 - ops.minimum(bits, 63))
+
+    return _bounded_sum("federated_secure_sum_bitwidth", value, bitwidth, highest)
+
+
+def _bounded_sum(name: str, value: Any, bound: Any, highest: Callable[[Value], Value]) -> Placed:
+    placed = placed_at(value, CLIENTS, name)
+    leaves = _tensors(placed, rules.INTEGER, name)
+
+    def checked(x: Value, limit: Value) -> Value:
+        wide = ops.cast(x, np.int64)
+        return ops.check(
+            x, (wide >= 0) & (wide <= highest(limit)), f"an input of {name} is out of its range"
+        )
+
+    def add(a: Value, b: Value) -> Value:
+        return ops.check(a + b, a + b >= 0, f"the total of {name} does not fit in int64")
+
+    inputs = _with_bounds(checked, placed, bound, name)
+    zero = [ops.zeros(leaf.shape, np.int64) for leaf in leaves]
+    # Narrower inputs cannot overflow an int64, so they need no check as they are added.
+    if all(leaf.dtype.itemsize < 8 for leaf in leaves):
+        return _leafwise(name, inputs, zero, ops.add, _narrowed, reducer="sum", secure=True)
+    return _leafwise(name, inputs, zero, add, _narrowed, secure=True)
+
+
+def federated_secure_modular_sum(value: Any, modulus: Any) -> Any:
+    """The sum of any integers modulo a positive `modulus`, in [0, modulus - 1]."""
+    name = "federated_secure_modular_sum"
+    placed = placed_at(value, CLIENTS, name)
+    leaves = _tensors(placed, rules.INTEGER, name)
+
+    def reduced(x: Value, m: Value) -> tuple[Value, Value]:
+        m = ops.check(m, m > 0, f"the modulus of {name} must be positive")
+        divisor = ops.cast(m, np.uint64 if x.dtype == np.uint64 else np.int64)
+        return ops.cast(x % divisor, np.uint64), ops.broadcast_to(ops.cast(m, np.uint64), x.shape)
+
+    # The accumulator learns the modulus from the inputs, as it may come from the server's state.
+    def add(totals: list[Any], values: Any) -> list[Any]:
+        flat = tree.leaves(values)
+        pairs = zip(totals, flat[::2], flat[1::2], strict=True)
+        return [((a + b) % ops.maximum(m, n), ops.maximum(m, n)) for (a, m), b, n in pairs]
+
+    def report(totals: list[Any]) -> Any:
+        found = (_narrowed(total, leaf) for (total, _), leaf in zip(totals, leaves, strict=True))
+        return tracing.wrap(placed.type_signature.member, found)
+
+    zero = [(ops.zeros(leaf.shape, np.uint64), ops.ones(leaf.shape, np.uint64)) for leaf in leaves]
+    return _aggregate(
+        name, _with_bounds(reduced, placed, modulus, name), zero, add, add, report, secure=True
+    )
+
+
+def _with_bounds(function: Callable[..., Any], placed: Placed, bound: Any, name: str) -> Placed:
+    """Maps `function(leaf, its bound as an int64)` over the clients' values."""
+    if any(isinstance(leaf, Placed) for leaf in tree.leaves(bound)):
+        bound = federated_zip(bound)
+        bound = federated_broadcast(bound) if bound.type_signature.placement is SERVER else bound
+        if not bound.type_signature.all_equal:
+            raise TypeError(at_user_line(f"The bound of {name} must be the same for all clients."))
+
+    def apply(value: Any, bounds: Any) -> Any:
+        if any(leaf.dtype.kind not in "iu" for leaf in tree.leaves(bounds)):
+            raise TypeError(
+                at_user_line(f"The bound of {name} is an integer, not {tracing.type_of(bounds)}.")
+            )
+        if not tree.is_container(bounds):
+            bounds = tree.map_structure(lambda _: bounds, value)
+        return tree.map_structure(lambda x, b: function(x, ops.cast(b, np.int64)), value, bounds)
+
+    mapped: Placed = federated_map(apply, (placed, bound))
+    return mapped

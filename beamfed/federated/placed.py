@@ -1,0 +1,174 @@
+"""Traced values with a placement, and the intrinsics that work within one placement."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from beamfed.federated import nodes
+from beamfed.federated.computation import spread
+from beamfed.graph import ops, tracing, tree
+from beamfed.graph.locations import at_user_line
+from beamfed.graph.operators import ArrayMethods
+from beamfed.graph.types import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    Placement,
+    StructType,
+    Type,
+)
+
+
+class Placed(tracing.Composite, ArrayMethods, wraps=FederatedType):
+    """A placed structure gives its fields by `.name`, `[key]` and unpacking.
+
+    Operators work on values of one placement, leaf by leaf.
+    """
+
+    type_signature: FederatedType
+    __hash__ = None  # type: ignore[assignment]
+
+    def _members(self) -> tree.Struct:
+        whole = self.type_signature
+        if not isinstance(whole.member, StructType):
+            raise TypeError(at_user_line(f"{whole} is not a structure."))
+        leaves = iter(self._outputs)
+        return tree.Struct(
+            (name, tracing.wrap(FederatedType(t, whole.placement, whole.all_equal), leaves))
+            for name, t in whole.member.fields
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(self.type_signature.member, StructType):
+            return self._members()[key]
+        return federated_map(lambda member: member[key], self)
+
+    def __getattribute__(self, name: str) -> Any:
+        # A field wins over a method, so that one may be called `sum` or `mean`.
+        if not name.startswith("_") and name != "type_signature":
+            member = self.type_signature.member
+            if isinstance(member, StructType) and name in member.names:
+                return self._members()[name]
+        return super().__getattribute__(name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._members())
+
+    def __eq__(self, other: object) -> Any:
+        return self._compute("equal", self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compute("not_equal", self, other)
+
+    def _compute(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        def compute(members: Any) -> Any:
+            remaining = iter(members)
+            operands = [next(remaining) if isinstance(a, Placed) else a for a in args]
+            nested = [
+                i
+                for i, a in enumerate(args)
+                if isinstance(a, Placed) and tree.is_container(operands[i])
+            ]
+
+            def on_leaves(*leaves: Any) -> Any:
+                replaced = dict(zip(nested, leaves, strict=True))
+                return getattr(ops, name)(
+                    *(replaced.get(i, x) for i, x in enumerate(operands)), **kwargs
+                )
+
+            return (
+                tree.map_structure(on_leaves, *(operands[i] for i in nested))
+                if nested
+                else on_leaves()
+            )
+
+        return federated_map(compute, [a for a in args if isinstance(a, Placed)])
+
+
+def federated_zip(value: Any) -> Any:
+    """A structure of values of one placement, as one placed structure."""
+    if isinstance(value, Placed):
+        return value
+    placed = [leaf.type_signature for leaf in tree.leaves(value) if isinstance(leaf, Placed)]
+    if not placed:
+        advice = "Place it with bf.federated_value."
+        raise TypeError(
+            at_user_line(f"Expected a placed value, got {tracing.type_of(value)}. {advice}")
+        )
+    placement = placed[0].placement
+    for other in placed:
+        if other.placement is not placement:
+            advice = "Bring them together with bf.federated_broadcast, or with an aggregation."
+            raise TypeError(
+                at_user_line(f"Placements are mixed: {placed[0]} and {other}. {advice}")
+            )
+    value = tree.map_structure(
+        lambda x: x if isinstance(x, Placed) else federated_value(x, placement), value
+    )
+    whole = FederatedType(
+        _member_type(tracing.type_of(value)), placement, all(t.all_equal for t in placed)
+    )
+    return Placed(whole, tracing.flatten(value))
+
+
+def _member_type(whole: Type) -> Type:
+    if isinstance(whole, StructType):
+        return StructType([(n, _member_type(t)) for n, t in whole.fields], whole.container)
+    return nodes.member_of(whole)
+
+
+def placed_at(value: Any, placement: Placement, intrinsic: str) -> Placed:
+    zipped: Placed = federated_zip(value)
+    if zipped.type_signature.placement is not placement:
+        wanted = FederatedType(zipped.type_signature.member, placement)
+        raise TypeError(
+            at_user_line(f"{intrinsic} takes {wanted}, but got {zipped.type_signature}.")
+        )
+    return zipped
+
+
+def federated_map(function: Callable[..., Any], value: Any) -> Any:
+    """Applies a function where the value is. A structure of placed values is zipped first.
+
+    The function is a tensor computation, or plain Python that is traced here.
+    """
+    zipped = federated_zip(value)
+    whole = zipped.type_signature
+    traced = tracing.trace(lambda member: spread(function, member), whole.member)
+    return _mapped(traced, zipped._outputs, whole.placement)
+
+
+def federated_eval(function: Callable[[], Any], placement: Placement) -> Any:
+    """Runs a function of no arguments at the server, or at each client."""
+    return _mapped(tracing.trace(function), (), placement)
+
+
+def _mapped(traced: tracing.Traced, leaves: tuple[Any, ...], placement: Placement) -> Placed:
+    for captured in traced.captures:
+        if nodes.placement_of(captured.type):
+            advice = "Pass it as an argument, zipped with the others."
+            raise TypeError(
+                at_user_line(f"A mapped function cannot use the placed {captured.type}. {advice}")
+            )
+    whole = FederatedType(traced.result, placement)
+    results = nodes.MAP(
+        *leaves, *traced.captures, function=traced.function, placement=placement.value
+    )
+    return Placed(whole, results)
+
+
+def federated_value(value: Any, placement: Placement) -> Any:
+    """Places an unplaced value: the same at every client, or at the server."""
+    try:
+        whole = FederatedType(tracing.type_of(value), placement, all_equal=True)
+    except TypeError as error:
+        raise TypeError(at_user_line(str(error).partition("\n")[0])) from None
+    return Placed(
+        whole, [nodes.VALUE(leaf, placement=placement.value) for leaf in tracing.flatten(value)]
+    )
+
+
+def federated_broadcast(value: Any) -> Any:
+    """Sends a value from the server to every client."""
+    placed = placed_at(value, SERVER, "federated_broadcast")
+    whole = FederatedType(placed.type_signature.member, CLIENTS, all_equal=True)
+    return Placed(whole, map(nodes.BROADCAST, placed._outputs))

@@ -1,0 +1,33 @@
+"""The intrinsics on sequences. Each also takes a placed sequence, and works where it is."""
+
+from collections.abc import Callable
+from typing import Any
+
+from beamfed.federated.computation import spread
+from beamfed.federated.placed import Placed, federated_map
+from beamfed.graph import tracing
+from beamfed.graph.locations import at_user_line
+from beamfed.graph.ops.loops import Rows
+
+
+def sequence_map(function: Callable[..., Any], value: Any) -> Any:
+    return _on_rows(lambda rows: rows.map(lambda row: spread(function, row)), value)
+
+
+def sequence_reduce(value: Any, zero: Any, op: Callable[[Any, Any], Any]) -> Any:
+    """A left fold: `op(op(zero, first), second)` and so on. `zero` may be placed like `value`."""
+    if isinstance(value, Placed) and isinstance(zero, Placed):
+        return federated_map(lambda rows, start: sequence_reduce(rows, start, op), (value, zero))
+    return _on_rows(lambda rows: rows.reduce(zero, op), value)
+
+
+def sequence_sum(value: Any) -> Any:
+    return _on_rows(Rows.sum, value)
+
+
+def _on_rows(function: Callable[[Rows], Any], value: Any) -> Any:
+    if isinstance(value, Placed):
+        return federated_map(lambda rows: _on_rows(function, rows), value)
+    if not isinstance(value, Rows):
+        raise TypeError(at_user_line(f"Expected a sequence, got {tracing.type_of(value)}."))
+    return function(value)

@@ -1,0 +1,1 @@
+"""Models, optimizers, aggregators and the algorithms made of them. None of it knows Beam."""

@@ -1,0 +1,181 @@
+"""A round's clients, dealt into groups and read in blocks.
+
+The cohort and the plan fix the groups and blocks, never the number of workers, so the order of
+every sum is the same on each runner.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from beamfed.data.sampling import Population, Sampler
+from beamfed.data.store import Store
+from beamfed.errors import InputError
+from beamfed.graph.arrays import as_array
+from beamfed.graph.scope import Scope
+from beamfed.graph.types import SequenceType, StructType, TensorType, Type, shape_fits
+from beamfed.records.tensors import Array, DType
+
+_USUAL_GROUPS = 32
+_CLIENTS_A_GROUP = 256  # beyond the usual groups; a group's sum is sequential, so it stays short
+_READ_BYTES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Block:
+    """Clients with their data: `leaves[k][i]` is leaf k of client i.
+
+    If `stacked`, the clients are of one size and each leaf is an array [clients, rows, ...].
+    """
+
+    ids: Sequence[str]
+    leaves: Sequence[Any]
+    stacked: bool
+
+
+class Cohort(Protocol):
+    def groups(self, scope: Scope, most: int) -> list[Any]:
+        """At least one group, each a small value that may be shuffled."""
+
+    def blocks(self, group: Any) -> Iterator[Block]: ...
+
+
+def deal(members: Any, most: int) -> list[Any]:
+    count = len(members)
+    groups = max(1, min(count, most, max(_USUAL_GROUPS, count // _CLIENTS_A_GROUP)))
+    bounds = [count * i // groups for i in range(groups + 1)]
+    return [members[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+
+@dataclass(frozen=True)
+class ListCohort:
+    """Clients given as Python lists, which travel with the job."""
+
+    count: int
+    leaves: Sequence[Sequence[Any]]
+
+    def groups(self, scope: Scope, most: int) -> list[range]:
+        return deal(range(self.count), most)
+
+    def blocks(self, group: range) -> Iterator[Block]:
+        yield Block(
+            list(map(str, group)), [leaf[group.start : group.stop] for leaf in self.leaves], False
+        )
+
+
+@dataclass(frozen=True)
+class StoreCohort:
+    path: str
+    fingerprint: str
+    columns: tuple[tuple[str, DType], ...]
+    population: Population
+    sampler: Sampler
+
+    @classmethod
+    def of(
+        cls,
+        store: Store,
+        data: Type,
+        population: Population,
+        sampler: Sampler,
+        offered: Sequence[str] | None = None,
+    ) -> "StoreCohort":
+        """`data` is the type of one client's data, which names the columns that it takes.
+
+        A type with no names takes the `offered` columns, by default all, in order.
+        """
+        return cls(
+            store.path,
+            store.fingerprint,
+            _columns_for(store, data, list(offered or store.columns)),
+            population,
+            sampler,
+        )
+
+    def groups(self, scope: Scope, most: int) -> list[Array | range]:
+        members = self.sampler(len(self.population), scope)
+        if _USUAL_GROUPS < len(members) <= _USUAL_GROUPS * _CLIENTS_A_GROUP:
+            # Clients of one size then share a group, where they can be batched.
+            members = np.asarray(members, np.int64)
+            sizes = self._store().sizes(self.population.positions(members))
+            members = members[np.argsort(-np.asarray(sizes), kind="stable")]
+        return deal(members, most)
+
+    def blocks(self, group: Array | range) -> Iterator[Block]:
+        store = self._store()
+        positions = np.sort(self.population.positions(np.asarray(group, np.int64)))
+        sizes = np.asarray(store.sizes(positions), np.int64)
+        row_bytes = max(
+            1, sum(shard.bytes for shard in store.manifest.shards) // max(store.examples, 1)
+        )
+        for size in np.unique(sizes).tolist():
+            alike, kept = positions[sizes == size], self.population.kept_rows(size)
+            step = max(1, _READ_BYTES // max(size * row_bytes, 1))
+            for start in range(0, len(alike), step):
+                clients = store.read(
+                    alike[start : start + step], [name for name, _ in self.columns]
+                )
+                leaves = []
+                for name, dtype in self.columns:
+                    rows = clients.columns[name]
+                    rows = rows if rows.dtype in (dtype, object) else as_array(rows, dtype)
+                    rows = rows.reshape(len(clients.ids), size, *rows.shape[1:])
+                    leaves.append(rows if kept is None else rows[:, kept])
+                yield Block(clients.ids, leaves, True)
+
+    def _store(self) -> Store:
+        return _open_store(self.path, self.fingerprint)
+
+
+def data_type(store: Store, names: Sequence[str] | None = None) -> SequenceType:
+    """The type of one client's rows: a sequence of dicts, with these columns or all."""
+    columns = map(store.column, store.columns if names is None else names)
+    return SequenceType({column.name: TensorType(column.dtype, column.shape) for column in columns})
+
+
+@functools.lru_cache(maxsize=8)
+def _open_store(path: str, fingerprint: str) -> Store:
+    store = Store(path)
+    if store.fingerprint != fingerprint:
+        raise InputError(f"The store {path} was replaced while the job ran.")
+    return store
+
+
+def _columns_for(store: Store, data: Type, offered: list[str]) -> tuple[tuple[str, DType], ...]:
+    mismatch = (
+        f"The computation takes {data} at each client, and the data is {data_type(store, offered)}."
+    )
+    if not isinstance(data, SequenceType):
+        raise InputError(mismatch)
+    fields = data.element.fields if isinstance(data.element, StructType) else [(None, data.element)]
+    if any(name is None for name, _ in fields):
+        if len(fields) != len(offered):
+            raise InputError(
+                f"{mismatch} Name the columns, as in bf.SequenceType({{'x': np.float32}})."
+            )
+        fields = [(name, t) for name, (_, t) in zip(offered, fields, strict=True)]
+    columns = []
+    for name, wanted in fields:
+        column = store.column(str(name))
+        if not (
+            isinstance(wanted, TensorType)
+            and shape_fits(wanted.shape, column.shape)
+            and (
+                wanted.dtype == column.dtype
+                or column.dtype.kind + wanted.dtype.kind in _CONVERSIONS
+            )
+        ):
+            found = TensorType(column.dtype, column.shape)
+            raise InputError(
+                f"The computation takes {wanted} for the column '{name}', which is {found}."
+            )
+        columns.append((column.name, wanted.dtype))
+    return tuple(columns)
+
+
+# From one kind of number to another that means the same.
+_CONVERSIONS = {source + target for source in "biu" for target in "iuf"} | {"ff"}

@@ -1,0 +1,84 @@
+"""Submits stages to a runner. Beam is imported only when one runs."""
+
+import contextlib
+import functools
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from beamfed.federated.computation import Computation
+from beamfed.records import files
+from beamfed.runners import Job, Runner, reporting
+from beamfed.runtime.cohorts import Cohort
+from beamfed.runtime.directory import RunDirectory
+from beamfed.runtime.stages import Stage, Ticket
+from beamfed.runtime.tally import Tally
+
+
+class RoundJobs:
+    """Runs rounds, building one pipeline for each pattern of evaluated and plain ones."""
+
+    def __init__(self, runner: Runner, stages: Sequence[Stage]) -> None:
+        self._runner, self._stages = runner, stages
+        self._jobs: dict[tuple[int, ...], Job] = {}
+
+    def run(self, first: int, evaluated: tuple[bool, ...]) -> None:
+        from beamfed.runtime.transforms import blas_threads, build_rounds
+
+        rounds = [self._stages if evaluate else self._stages[:1] for evaluate in evaluated]
+        pattern = tuple(map(len, rounds))
+        if pattern not in self._jobs:
+            build = functools.partial(
+                build_rounds, rounds=rounds, distributed=not self._runner.is_direct
+            )
+            self._jobs[pattern] = Job(self._runner, build)
+        with blas_threads().limit(limits=1):  # gives the host program its own number back
+            self._jobs[pattern].run(Ticket(first))
+
+
+def invoke(
+    comp: Computation, arguments: Sequence[Any], cohort: Cohort, runner: Runner, **settings: Any
+) -> list[Any]:
+    """Runs one computation over a cohort as a pipeline, and returns its result's leaves.
+
+    `arguments` are the leaves that are not at the clients. `settings` are a `Stage`'s.
+    """
+    import apache_beam as beam
+
+    from beamfed.runtime.transforms import Aggregate, blas_threads
+
+    with scratch_folder(runner) as folder:
+        directory = RunDirectory(folder)
+        directory.write_plan({"call": comp})
+        directory.write_state(0, arguments)
+        stage = Stage.of(directory, "call", comp, cohort, advances=False, **settings)
+
+        def build(tickets: Any) -> None:
+            tallies = tickets | "Call" >> Aggregate(stage, not runner.is_direct)
+            tallies | "OnServer" >> beam.Map(_write_results, stage)
+
+        with blas_threads().limit(limits=1):
+            runner.run(build, Ticket(0))
+        return directory.read_state(1)
+
+
+def _write_results(tally: Tally, stage: Stage) -> None:
+    with reporting("At the server"):
+        stage.directory.write_state(1, stage.results(0, tally.total()))
+
+
+@contextlib.contextmanager
+def scratch_folder(runner: Runner) -> Iterator[str]:
+    """A folder that the runner's workers can reach: under `--temp_location`, if that is given."""
+    shared = runner.options.get_all_options().get("temp_location") if not runner.is_direct else None
+    folder = (
+        files.join(shared, f"beamfed-{uuid.uuid4().hex}")
+        if shared
+        else tempfile.mkdtemp("-beamfed")
+    )
+    try:
+        runner.check_paths(folder)
+        yield folder
+    finally:
+        files.delete_tree(folder)

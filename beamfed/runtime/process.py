@@ -1,0 +1,145 @@
+"""Runs a user's own process, with the sampling, commits and events of `train`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from beamfed.data.dataset import Dataset
+from beamfed.data.sampling import Population, Uniform
+from beamfed.errors import InputError
+from beamfed.federated.computation import Computation
+from beamfed.federated.evaluation import evaluate
+from beamfed.federated.rounds import Process, member_at, round_types
+from beamfed.federated.split import split
+from beamfed.graph.scope import Scope, scoped
+from beamfed.graph.types import SERVER, TensorType, Type, is_assignable, leaf_types
+from beamfed.records import files
+from beamfed.runners import Runner
+from beamfed.runtime.claim import claimed
+from beamfed.runtime.cohorts import StoreCohort, data_type
+from beamfed.runtime.directory import RunDirectory
+from beamfed.runtime.driver import Execution, Progress, RunPlan, drive
+from beamfed.runtime.run import Run
+
+DEFAULT_COHORT = 20
+ProcessSpec = Sequence[Computation] | Callable[[Type], Sequence[Computation]]
+
+
+def run(
+    process: ProcessSpec,
+    data: Dataset,
+    *,
+    out: files.PathLike,
+    rounds: int = 1,
+    cohort: int | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    backend: str = "numpy",
+    init_from: files.PathLike | None = None,
+    rounds_per_job: int | None = None,
+    beam_flags: Sequence[str] = (),
+    progress: Progress | None = None,
+) -> Run:
+    """Runs rounds of a pair (initialize, next), or goes on with them. The arguments are `train`'s.
+
+    `process` may also be a function that makes the pair from the type of one client's data.
+    """
+    runner = Runner(beam_flags)
+    execution = Execution(rounds, 0, threads, rounds_per_job, runner, progress)
+    with claimed(out) as directory:
+        plan = plan_process(process, data, directory, runner, cohort, seed, backend, init_from)
+        drive(directory, plan, execution)
+    return Run(out)
+
+
+def plan_process(
+    process: ProcessSpec,
+    data: Dataset,
+    directory: RunDirectory,
+    runner: Runner,
+    cohort: int | None = None,
+    seed: int = 0,
+    backend: str = "numpy",
+    init_from: files.PathLike | None = None,
+) -> RunPlan:
+    store = data.partition(directory.file("data"), runner=runner)
+    columns = data.features or [name for name in store.columns if name not in data.exclude]
+    if callable(process) and not isinstance(process, Computation):
+        process = process(data_type(store, columns))
+    initialize, next_round = _checked(process)
+    types = round_types(next_round)
+    size = cohort_size(cohort, store.clients)
+
+    def initial_state() -> Sequence[Any]:
+        if init_from is not None:
+            return state_of(Run(init_from), types.state)
+        with scoped(Scope(seed)):
+            return evaluate(initialize.function, [])
+
+    everyone = Population.of(store.clients)
+    return RunPlan(
+        settings={
+            "data": store.fingerprint,
+            "columns": list(columns),
+            "initialize": initialize.function.fingerprint,
+            "cohort": size,
+            "seed": seed,
+            "backend": backend,
+            "init_from": init_from and files.absolute(init_from),
+        },
+        notes={"data": data.name, "clients": store.clients},
+        computations={"next": next_round},
+        initial_state=initial_state,
+        cohort=StoreCohort.of(store, types.data, everyone, Uniform(size), columns),
+        seed=seed,
+        backend=backend,
+    )
+
+
+def cohort_size(wanted: int | None, population: int, held_out: int = 0) -> int:
+    if wanted is None:
+        return min(DEFAULT_COHORT, population)
+    if wanted < 1:
+        raise InputError(f"--cohort must be at least 1, not {wanted}.")
+    if wanted > population:
+        aside = (
+            f" ({held_out:,} more are held out; --eval-every 0 holds none out)" if held_out else ""
+        )
+        raise InputError(
+            f"--cohort {wanted} is larger than the population of {population:,} clients{aside}. "
+            f"Choose {population} or fewer."
+        )
+    return wanted
+
+
+def state_of(earlier: Run, wanted: Type) -> Sequence[Any]:
+    found = round_types(earlier._directory.read_computation("next")).state
+    if not is_assignable(wanted, found):
+        raise InputError(f"The state of {earlier.path} is {found}, and this run needs {wanted}.")
+    return earlier._directory.read_state(earlier.round)
+
+
+def _checked(process: Any) -> Process:
+    if not isinstance(process, tuple | list) or len(process) != 2:
+        raise InputError(
+            f"A process is a pair (initialize, next) of computations, not {process!r}."
+        )
+    initialize, next_round = process
+    try:
+        types = round_types(next_round)
+        split(next_round.function)
+    except (TypeError, ValueError) as error:
+        raise InputError(str(error)) from None
+    if isinstance(initialize, Computation) and initialize.type_signature.parameter is None:
+        result = initialize.type_signature.result
+        placed = member_at(result, SERVER)
+        fits = is_assignable(types.state, result if placed is None else placed)
+    else:
+        fits = False
+    if not fits:
+        raise InputError(
+            f"initialize must have the type ( -> {types.state}@SERVER), but is {initialize!r}."
+        )
+    for leaf in [*leaf_types(types.state), *leaf_types(types.output)]:
+        if not isinstance(leaf, TensorType):
+            raise InputError(f"A run's state and output hold tensors, not {leaf}. Use .stack().")
+    return Process(initialize, next_round)

@@ -1,0 +1,79 @@
+"""A run, finished or not, as its reader sees it."""
+
+import functools
+from typing import Any
+
+from beamfed.federated import values
+from beamfed.federated.rounds import round_types
+from beamfed.graph.types import StructType
+from beamfed.lite.saved import SavedModel
+from beamfed.records import files
+from beamfed.records.tensors import Array, sha256_of
+from beamfed.runtime.directory import Commit, RunDirectory
+
+
+class Run:
+    """The rounds that were committed when it was first asked for them."""
+
+    def __init__(self, path: files.PathLike) -> None:
+        self._directory = RunDirectory(files.absolute(path))
+        self.path = self._directory.path
+        self.settings, self._notes = self._directory.read_manifest()
+
+    @functools.cached_property
+    def _commits(self) -> list[Commit]:
+        return self._directory.commits()
+
+    @property
+    def round(self) -> int:
+        return len(self._commits)
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """Each round's number, seconds and metrics."""
+        return [{"round": c.round, "seconds": c.seconds, **c.metrics} for c in self._commits]
+
+    @property
+    def state_sha256(self) -> str:
+        if self._commits:
+            return self._commits[-1].state_sha256
+        return sha256_of(self._directory.read_state(0))
+
+    @property
+    def state(self) -> Any:
+        """The server's state after the last round."""
+        state_type = round_types(self._directory.read_computation("next")).state
+        return values.from_leaves(state_type, iter(self._directory.read_state(self.round)))
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        self._directory.read_computation("predict")
+        return dict(self.state["weights"])
+
+    def summary(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {"round": self.round, "state_sha256": self.state_sha256, "history": self.history}
+
+    def saved_model(self) -> SavedModel:
+        predict = self._directory.read_computation("predict")
+        parameter, result = predict.type_signature.parameter, predict.type_signature.result
+        assert isinstance(parameter, StructType) and isinstance(result, StructType)
+        inputs = parameter[1]
+        assert isinstance(inputs, StructType)
+        names = (tuple(map(str, side.names)) for side in (inputs, result))
+        return SavedModel(
+            predict.function, self.weights, *names, metadata={"features": self._notes["features"]}
+        )
+
+    def export(self, path: files.PathLike) -> list[str]:
+        """Writes the model as `.tflite`, `.onnx` or `.npz`, by suffix. Returns its files."""
+        from beamfed.interop.model_files import export_model
+
+        return export_model(self.saved_model(), path)
+
+    def __repr__(self) -> str:
+        return f"Run({self.path!r}, round={self.round})"
+
+
+def open_run(path: files.PathLike) -> Run:
+    return Run(path)

@@ -1,0 +1,84 @@
+"""Partial aggregates that merge to the same bits in any order and grouping."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from beamfed.records.tensors import Array
+
+Totals = list[list[Any]]  # the accumulator's leaves for each aggregation
+Merge = Callable[[Totals, Totals], Totals]
+
+
+@dataclass
+class Tally:
+    """The totals of some of a round's numbered groups.
+
+    Groups are the leaves of a fixed binary tree, and two nodes merge only as siblings, the left
+    one first. In order of number, a tally holds a logarithm of the groups; at worst, half.
+    """
+
+    ticket: Any = None  # what the round hands on to the server, the same from every group
+    groups: int = 0
+    nodes: dict[tuple[int, int], Totals] = field(default_factory=dict)  # by (level, index)
+
+    def absorb(self, other: Self, merge: Merge) -> Self:
+        """Changes this tally, and no array of either."""
+        self.ticket, self.groups = self.ticket or other.ticket, self.groups or other.groups
+        for (level, index), totals in other.nodes.items():
+            while 1 << level < self.groups:
+                if (level, index ^ 1) in self.nodes:
+                    sibling = self.nodes.pop((level, index ^ 1))
+                    totals = merge(sibling, totals) if index & 1 else merge(totals, sibling)
+                elif (index ^ 1) << level < self.groups:
+                    break
+                level, index = level + 1, index // 2
+            self.nodes[level, index] = totals
+        return self
+
+    def total(self) -> Totals:
+        root = (self.groups - 1).bit_length(), 0
+        if set(self.nodes) != {root}:
+            raise RuntimeError("the runner lost or repeated a group of clients")
+        return self.nodes[root]
+
+
+@dataclass(frozen=True)
+class ExactSum:
+    """A sum of float arrays with no rounding, for clients that come in no fixed order.
+
+    Each value is cut into 30-bit digits on one fixed grid, and the digits are summed as integers,
+    which is exact for 2**33 terms. Only the places that occur are kept.
+    """
+
+    digits: dict[int, Array]
+    non_finite: Array
+
+    @classmethod
+    def of(cls, value: Array) -> "ExactSum":
+        finite = np.isfinite(value)
+        rest = np.where(finite, value, 0).astype(np.float64)
+        digits = {}
+        while largest := np.abs(rest).max(initial=0):
+            place = (int(np.frexp(largest)[1]) - 1) // 30
+            digit = np.trunc(np.ldexp(rest, -30 * place))
+            digits[place] = digit.astype(np.int64)
+            rest = rest - np.ldexp(digit, 30 * place)
+        return cls(digits, np.where(finite, 0, value))
+
+    def __add__(self, other: "ExactSum") -> "ExactSum":
+        digits = dict(self.digits)
+        for place, digit in other.digits.items():
+            digits[place] = digits[place] + digit if place in digits else digit
+        with np.errstate(invalid="ignore"):
+            return ExactSum(digits, self.non_finite + other.non_finite)
+
+    def rounded(self) -> Array:
+        total = np.zeros(self.non_finite.shape)
+        with np.errstate(all="ignore"):
+            for place in sorted(self.digits, reverse=True):
+                total = total + np.ldexp(self.digits[place].astype(np.float64), 30 * place)
+            total = total + self.non_finite
+            return np.where(np.isnan(total), np.nan, total).astype(self.non_finite.dtype)

@@ -1,0 +1,161 @@
+"""A stage as Beam transforms: sample, client work in a ParDo, and CombineGlobally.
+
+The shape is the same for every computation, and has no side inputs.
+"""
+
+import collections
+import functools
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import apache_beam as beam
+import threadpoolctl
+from apache_beam.transforms.window import GlobalWindows
+
+from beamfed.runners import reporting
+from beamfed.runtime.directory import Commit, RunDirectory
+from beamfed.runtime.stages import Stage, Ticket
+from beamfed.runtime.tally import Tally
+
+
+@dataclass(frozen=True)
+class _Group:
+    ticket: Ticket
+    index: int
+    count: int
+    members: Any
+
+
+class Aggregate(beam.PTransform):
+    """From a ticket to the ticket with its cohort's totals."""
+
+    def __init__(self, stage: Stage, distributed: bool) -> None:
+        super().__init__()
+        self._stage, self._distributed = stage, distributed
+
+    def expand(self, tickets: Any) -> Any:
+        groups = tickets | "SampleCohort" >> beam.FlatMap(_sample, self._stage)
+        if self._distributed:
+            groups |= "SpreadGroups" >> beam.Reshuffle()
+        # A cluster's workers each take a core; the DirectRunner has one worker for all of them.
+        threads = self._stage.threads or (1 if self._distributed else _usable_cores())
+        return (
+            groups
+            | "ClientWork" >> beam.ParDo(_ClientWork(self._stage, threads))
+            | "Aggregate" >> beam.CombineGlobally(_MergeTallies(self._stage)).without_defaults()
+        )
+
+
+def build_rounds(tickets: Any, rounds: Sequence[Sequence[Stage]], distributed: bool) -> None:
+    """Chains the stages of several rounds. Each round is committed before the next begins."""
+    for offset, stages in enumerate(rounds):
+        prefix = f"Round+{offset}/" if len(rounds) > 1 else ""
+        for stage in stages:
+            label = prefix + stage.name.capitalize()
+            tickets = (
+                tickets
+                | label >> Aggregate(stage, distributed)
+                | f"{label}OnServer" >> beam.Map(_finish, stage)
+            )
+        tickets |= f"{prefix}Commit" >> beam.Map(_commit, stages[0].directory)
+
+
+def _place(stage: Stage, number: int) -> str:
+    return (
+        f"Round {number}" if stage.advances else f"Round {number}'s {stage.name}" if number else ""
+    )
+
+
+def _sample(ticket: Ticket, stage: Stage) -> list[_Group]:
+    with reporting(_place(stage, ticket.round)):
+        if stage.advances:
+            ticket = Ticket(ticket.round)  # its time starts here, not at the job's submission
+        groups = stage.groups(ticket.round)
+        return [_Group(ticket, i, len(groups), members) for i, members in enumerate(groups)]
+
+
+class _ClientWork(beam.DoFn):
+    """Runs groups on a pool of threads, few at a time, and emits their tallies in order."""
+
+    def __init__(self, stage: Stage, threads: int) -> None:
+        self._stage, self._threads = stage, threads
+
+    def start_bundle(self) -> None:
+        self._running: collections.deque[Future[Tally]] = collections.deque()
+        self._broadcast: tuple[int, list[Any]] | None = None
+
+    def process(self, group: _Group) -> Iterator[Tally]:
+        number = group.ticket.round
+        if self._broadcast is None or self._broadcast[0] != number:
+            with reporting(_place(self._stage, number)):
+                single_threaded_blas()
+                self._broadcast = number, self._stage.broadcast(number)
+        self._running.append(_pool(self._threads).submit(self._work, group, self._broadcast[1]))
+        while len(self._running) > self._threads or (self._running and self._running[0].done()):
+            yield self._running.popleft().result()
+
+    def finish_bundle(self) -> Iterator[Any]:
+        while self._running:
+            yield GlobalWindows.windowed_value(self._running.popleft().result())
+        self._broadcast = None
+
+    def _work(self, group: _Group, broadcast: list[Any]) -> Tally:
+        stage, number = self._stage, group.ticket.round
+        with reporting(_place(stage, number)):
+            blocks = stage.cohort.blocks(group.members)
+            totals = stage.engine.work(blocks, broadcast, stage.scope(number))
+        return Tally(group.ticket, group.count, {(0, group.index): totals})
+
+
+class _MergeTallies(beam.CombineFn):
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+
+    def create_accumulator(self) -> Tally:
+        return Tally()
+
+    def add_input(self, tally: Tally, other: Tally) -> Tally:
+        with reporting(_place(self._stage, other.ticket.round) if other.ticket else ""):
+            return tally.absorb(other, self._stage.engine.merge)
+
+    def merge_accumulators(self, tallies: Iterable[Tally]) -> Tally:
+        return functools.reduce(self.add_input, tallies, Tally())
+
+    def extract_output(self, tally: Tally) -> Tally:
+        return tally
+
+
+def _finish(tally: Tally, stage: Stage) -> Ticket:
+    with reporting(_place(stage, tally.ticket.round) + ", at the server"):
+        single_threaded_blas()
+        return stage.finish(tally.ticket, tally.total())
+
+
+def _commit(ticket: Ticket, directory: RunDirectory) -> Ticket:
+    seconds = time.time() - ticket.started
+    with reporting(f"Round {ticket.round}"):
+        directory.commit(Commit(ticket.round, ticket.state_sha256, seconds, ticket.metrics))
+    return Ticket(ticket.round + 1)
+
+
+@functools.cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, thread_name_prefix="beamfed")
+
+
+@functools.cache
+def blas_threads() -> Any:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+def single_threaded_blas() -> None:
+    """Groups use the cores, and a product split over threads could round differently."""
+    blas_threads().limit(limits=1)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
