@@ -52,7 +52,7 @@ def _scan(*operands: Any, body: Any, num_carry: int, num_xs: int, reverse: bool)
     columns = operands[num_carry : num_carry + num_xs]
     if len({len(column) for column in columns}) > 1:
         raise ValueError(f"the sequences' lengths differ: {[len(column) for column in columns]}")
-    rows = zip(*(_elements(c[::-1] if reverse else c) for c in columns), strict=True)
+    rows = zip(*(elements_of(c[::-1] if reverse else c) for c in columns), strict=True)
     ys: list[list[Any]] = [[] for _ in body.results[num_carry:]]
     for row in rows:
         results = body(*carry, *row, *shared)
@@ -62,7 +62,7 @@ def _scan(*operands: Any, body: Any, num_carry: int, num_xs: int, reverse: bool)
     return [*carry, *(y[::-1] if reverse else y for y in ys)]
 
 
-def _elements(sequence: Any) -> Any:
+def elements_of(sequence: Any) -> Any:
     if isinstance(sequence, np.ndarray) and sequence.dtype == object:
         return (sequence[i, ...] for i in range(len(sequence)))  # arrays, never a bare `str`
     return sequence

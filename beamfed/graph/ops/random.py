@@ -16,10 +16,10 @@ from beamfed.graph.scope import current_scope, hash_text
 from beamfed.graph.types import Dims, TensorType
 from beamfed.records.tensors import STRING, Array, canonical_dtype
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def _mix(z: Any) -> Any:
+def mix(z: Any) -> Any:
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return z ^ (z >> np.uint64(31))
@@ -37,8 +37,8 @@ def _bits_type(key: TensorType, *sizes: TensorType, shape: Dims) -> TensorType:
 
 def _bits(key: Array, *sizes: Any, shape: Dims) -> Any:
     dims = shapes.join_shape(shape, sizes)
-    counters = np.arange(1, math.prod(map(int, dims)) + 1, dtype=np.uint64) * _GOLDEN
-    return _mix(np.asarray(key)[..., None] + counters).reshape((*key.shape, *dims))
+    counters = np.arange(1, math.prod(map(int, dims)) + 1, dtype=np.uint64) * GOLDEN
+    return mix(np.asarray(key)[..., None] + counters).reshape((*key.shape, *dims))
 
 
 def _fold_in_type(key: TensorType, data: TensorType) -> TensorType:
@@ -60,7 +60,7 @@ _FOLD_IN = register_op(
     "FoldIn",
     "key, data -> output",
     type_rule=_fold_in_type,
-    kernel=lambda key, data: _mix(_mix(key + _GOLDEN) ^ data),
+    kernel=lambda key, data: mix(mix(key + GOLDEN) ^ data),
     memory="new",
 )
 _SCOPE_KEY = register_op(

@@ -1,0 +1,272 @@
+"""The ops in JAX's terms. Every shape is fixed here, and constants are NumPy arrays."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from beamfed.backends import xla_images
+from beamfed.errors import import_extra
+from beamfed.graph.core import Operation
+from beamfed.graph.function import Function
+from beamfed.graph.ops import random
+from beamfed.graph.ops.reductions import extreme
+from beamfed.graph.ops.shapes import join_shape
+from beamfed.graph.types import Dims
+
+jax = import_extra("jax", "xla")
+jnp, lax = jax.numpy, jax.lax
+
+
+def lower(function: Function, arguments: Sequence[Any]) -> tuple[list[Any], Any]:
+    """The results, and whether the ops' inputs were valid; None if they cannot be otherwise."""
+    conditions = []
+
+    def step(op: Operation, inputs: list[Any]) -> Sequence[Any]:
+        if op.type == "Scan":
+            found, passed = _scan(*inputs, **op.attrs)
+            conditions.append(passed)
+            return found
+        if op.type in _GUARDS:
+            conditions.append(_GUARDS[op.type](*inputs, **op.attrs))
+        results = RULES[op.type](*inputs, **op.attrs)
+        return list(results) if op.definition.has_many_outputs else [results]
+
+    outputs = function.interpret(arguments, step)
+    checked = [jnp.all(condition) for condition in conditions if condition is not None]
+    return outputs, functools.reduce(jnp.logical_and, checked) if checked else None
+
+
+def _scan(
+    *operands: Any, body: Function, num_carry: int, num_xs: int, reverse: bool
+) -> tuple[list[Any], Any]:
+    end = num_carry + num_xs
+
+    def step(carry: Any, row: Any) -> Any:
+        results, passed = lower(body, [*carry, *row, *operands[end:]])
+        return results[:num_carry], (results[num_carry:], passed)
+
+    start, columns = list(operands[:num_carry]), operands[num_carry:end]
+    carry, (ys, passed) = lax.scan(step, start, columns, reverse=reverse)
+    return [*carry, *ys], passed
+
+
+def _dims(shape: Dims, sizes: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(map(int, join_shape(shape, sizes)))
+
+
+def _slices(slices: Any) -> tuple[slice, ...]:
+    return tuple(slice(*bounds) for bounds in slices)
+
+
+def _reduction(function: Callable[..., Any], highest: bool | None = None) -> Callable[..., Any]:
+    def rule(x: Any, reduction_indices: Any, keep_dims: bool) -> Any:
+        start = {} if highest is None or x.size else {"initial": extreme(x.dtype, highest)}
+        return function(x, reduction_indices, keepdims=keep_dims, **start).astype(x.dtype)
+
+    return rule
+
+
+def _extremum(highest: bool) -> Callable[..., Any]:
+    def reduce(x: Any, axes: Any, **options: Any) -> Any:
+        found = (jnp.max if highest else jnp.min)(x, axes, **options)
+        # XLA's vectorized reductions may pass over a NaN.
+        has_nan = jnp.isnan(x).any(axes, keepdims=options["keepdims"])
+        return jnp.where(has_nan, np.nan, found) if x.dtype.kind == "f" else found
+
+    return _reduction(reduce, not highest)
+
+
+def _floor_divide(x: Any, y: Any) -> Any:
+    if x.dtype.kind == "f":
+        return jnp.where(y == 0, jnp.divide(x, y), jnp.floor_divide(x, y))
+    return jnp.where(y == 0, 0, jnp.floor_divide(x, y))
+
+
+def _power(x: Any, y: Any) -> Any:
+    if x.dtype.kind == "f":
+        return jnp.power(x, y)
+    result = jnp.ones(jnp.broadcast_shapes(x.shape, y.shape), x.dtype)
+    for _ in range(8 * x.dtype.itemsize):  # JAX reads only six bits of an integer exponent
+        result, x, y = jnp.where(y & 1, result * x, result), jnp.square(x), y >> 1
+    return result
+
+
+def _sum_to(x: Any, *sizes: Any, shape: Dims) -> Any:
+    target = _dims(shape, sizes)
+    extra = x.ndim - len(target)
+    axes = (*range(extra), *(extra + i for i, d in enumerate(target) if d == 1))
+    return jnp.sum(x, axes, x.dtype).reshape(target)
+
+
+def _matmul(a: Any, b: Any, transpose_a: bool, transpose_b: bool) -> Any:
+    if a.ndim == b.ndim == 2:
+        return lax.dot_general(a, b, (([int(not transpose_a)], [int(transpose_b)]), ([], [])))
+    return jnp.matmul(a.mT if transpose_a else a, b.mT if transpose_b else b)
+
+
+def _wide(indices: Any) -> Any:
+    return jnp.asarray(indices).astype(np.int64)
+
+
+def _within(indices: Any, low: Any, high: Any) -> Any:
+    return (_wide(indices) >= low) & (_wide(indices) < high)
+
+
+def _on_axis(x: Any, indices: Any, *updates: Any, axis: int) -> Any:
+    return _within(indices, -x.shape[axis], x.shape[axis])
+
+
+def _scatter_add(x: Any, indices: Any, updates: Any, axis: int) -> Any:
+    return jnp.asarray(x).at[(*[slice(None)] * (axis % x.ndim), _wide(indices))].add(updates)
+
+
+def _top_k(x: Any, k: int) -> Any:
+    return jnp.argsort(-x if x.dtype.kind == "f" else ~x)[..., :k].astype(np.int32)
+
+
+def _one_hot(indices: Any, depth: int, dtype: Any) -> Any:
+    return (_wide(indices)[..., None] == jnp.arange(depth)).astype(dtype)
+
+
+def _cross_entropy(logits: Any, labels: Any) -> list[Any]:
+    shifted = logits - jnp.max(logits, -1, keepdims=True)
+    weights = jnp.exp(shifted)
+    total = weights.sum(-1, keepdims=True)
+    hot = _one_hot(labels, logits.shape[-1], bool)
+    return [jnp.log(total[..., 0]) - jnp.where(hot, shifted, 0).sum(-1), weights / total - hot]
+
+
+def _points(indices: Any, dims: Any) -> tuple[Any, Any]:
+    """Each index as a row, and as a position in the flattened result."""
+    points = _wide(indices).reshape((*indices.shape, 1, 1)[:2])
+    strides = [math.prod(map(int, dims[axis + 1 :])) for axis in range(len(dims))]
+    return points, (points * np.array(strides, np.int64)).sum(1)
+
+
+def _sparse_to_dense(indices: Any, dims: Any, values: Any, default: Any, **_: Any) -> Any:
+    _, flat = _points(indices, dims)
+    count, shape = len(flat), tuple(map(int, dims))
+    # The last of equal indices wins, and -1 picks the default.
+    winners = jnp.full(math.prod(shape), -1).at[flat].max(jnp.arange(count))
+    return jnp.append(jnp.broadcast_to(values, count), default)[winners].reshape(shape)
+
+
+def _sparse_guard(indices: Any, dims: Any, *_: Any, validate_indices: bool) -> Any:
+    points, flat = _points(indices, dims)
+    inside = _within(points, 0, _wide(dims)).all()
+    return inside & (flat[1:] > flat[:-1]).all() if validate_indices else inside
+
+
+def _random_bits(key: Any, *sizes: Any, shape: Dims) -> Any:
+    dims = _dims(shape, sizes)
+    counters = jnp.arange(1, math.prod(dims) + 1, dtype=np.uint64) * random.GOLDEN
+    return random.mix(key[..., None] + counters).reshape((*key.shape, *dims))
+
+
+def _same(x: Any, *others: Any, **attrs: Any) -> Any:
+    return x
+
+
+# What an op's NumPy kernel would refuse.
+_GUARDS: dict[str, Callable[..., Any]] = {
+    "Check": lambda x, condition, message: condition,
+    "GatherV2": _on_axis,
+    "OneHot": lambda indices, depth, dtype: _within(indices, 0, depth),
+    "Pow": lambda x, y: y >= 0 if x.dtype.kind == "i" else None,
+    "ScatterAdd": _on_axis,
+    "SparseSoftmaxCrossEntropyWithLogits": lambda x, labels: _within(labels, 0, x.shape[-1]),
+    "SparseToDense": _sparse_guard,
+}
+
+RULES: dict[str, Callable[..., Any]] = {
+    "Abs": jnp.abs,
+    "Add": jnp.add,
+    "All": _reduction(jnp.all),
+    "Any": _reduction(jnp.any),
+    "ArgMax": lambda x, dimension: jnp.argmax(x, dimension).astype(np.int32),
+    "ArgMin": lambda x, dimension: jnp.argmin(x, dimension).astype(np.int32),
+    "ArgSort": lambda x, axis: jnp.argsort(x, axis).astype(np.int32),
+    "BitwiseAnd": jnp.bitwise_and,
+    "BitwiseOr": jnp.bitwise_or,
+    "BitwiseXor": jnp.bitwise_xor,
+    "BroadcastTo": lambda x, *sizes, shape: jnp.broadcast_to(x, _dims(shape, sizes)),
+    "Cast": lambda x, dtype: jnp.astype(x, dtype),
+    "Ceil": jnp.ceil,
+    "Check": _same,
+    "ConcatV2": lambda *values, axis: jnp.concatenate(values, axis),
+    "Const": lambda value, dtype: value,
+    "Cos": jnp.cos,
+    "Cumsum": lambda x, axis: jnp.cumsum(x, axis, x.dtype),
+    "Equal": jnp.equal,
+    "Erf": lax.erf,
+    "Exp": jnp.exp,
+    "ExpandDims": lambda x, dim: jnp.expand_dims(x, dim),
+    "Expm1": jnp.expm1,
+    "Floor": jnp.floor,
+    "FloorDiv": _floor_divide,
+    "FloorMod": jnp.mod,
+    "FoldIn": lambda key, data: random.mix(random.mix(jnp.add(key, random.GOLDEN)) ^ data),
+    "FromSequence": _same,
+    "GatherV2": lambda x, indices, axis: jnp.take(x, _wide(indices), axis, mode="wrap"),
+    "Greater": jnp.greater,
+    "GreaterEqual": jnp.greater_equal,
+    "Invert": jnp.invert,
+    "IsFinite": jnp.isfinite,
+    "IsNan": jnp.isnan,
+    "LeftShift": jnp.left_shift,
+    "Less": jnp.less,
+    "LessEqual": jnp.less_equal,
+    "Log": jnp.log,
+    "Log1p": jnp.log1p,
+    "LogSoftmax": jax.nn.log_softmax,
+    "LogicalAnd": jnp.logical_and,
+    "LogicalNot": jnp.logical_not,
+    "LogicalOr": jnp.logical_or,
+    "MatMul": _matmul,
+    "Max": _extremum(highest=True),
+    "Maximum": jnp.maximum,
+    "Min": _extremum(highest=False),
+    "Minimum": jnp.minimum,
+    "Mul": jnp.multiply,
+    "Neg": jnp.negative,
+    "NotEqual": jnp.not_equal,
+    "OneHot": _one_hot,
+    "PadV2": lambda x, filler, paddings: lax.pad(x, filler, [(*pair, 0) for pair in paddings]),
+    "Pow": _power,
+    "Prod": _reduction(jnp.prod),
+    "RandomBits": _random_bits,
+    "RealDiv": jnp.divide,
+    "Relu": lambda x: jnp.maximum(x, 0),
+    "ReluGrad": lambda g, x: jnp.multiply(g, (x > 0).astype(g.dtype)),
+    "Reshape": lambda x, *sizes, shape: jnp.reshape(x, _dims(shape, sizes)),
+    "RightShift": jnp.right_shift,
+    "Round": jnp.rint,
+    "ScatterAdd": _scatter_add,
+    "SearchSorted": lambda a, v, side: jnp.searchsorted(a, v, side).astype(np.int32),
+    "SelectV2": jnp.where,
+    "Sigmoid": jax.nn.sigmoid,
+    "Sign": jnp.sign,
+    "Sin": jnp.sin,
+    "Softmax": jax.nn.softmax,
+    "SparseSoftmaxCrossEntropyWithLogits": _cross_entropy,
+    "SparseToDense": _sparse_to_dense,
+    "Split": lambda x, split_dim, num_split: jnp.split(x, num_split, split_dim),
+    "Sqrt": jnp.sqrt,
+    "Square": jnp.square,
+    "Squeeze": lambda x, squeeze_dims: jnp.squeeze(x, squeeze_dims),
+    "StridedSlice": lambda x, slices: x[_slices(slices)],
+    "StridedSliceGrad": lambda dy, *sizes, shape, slices: (
+        jnp.zeros(_dims(shape, sizes), dy.dtype).at[_slices(slices)].set(dy)
+    ),
+    "Sub": jnp.subtract,
+    "Sum": _reduction(jnp.sum),
+    "SumTo": _sum_to,
+    "Tanh": jnp.tanh,
+    "ToSequence": _same,
+    "TopKIndices": _top_k,
+    "Transpose": lambda x, perm: jnp.transpose(x, perm),
+    **xla_images.RULES,
+}

@@ -1,0 +1,161 @@
+"""Which nodes XLA gets: those whose shapes are fixed and that it has a rule for."""
+
+import enum
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from beamfed.backends.xla_ops import RULES
+from beamfed.graph.core import CONST, Operation, Output, Value, apply
+from beamfed.graph.function import Function, copy_node
+from beamfed.graph.ops import shapes
+from beamfed.graph.ops.loops import BATCH, SCAN, STACK, UNSTACK
+from beamfed.graph.tracing import trace_flat, type_of
+from beamfed.graph.types import SequenceType, TensorType, Type, is_assignable
+from beamfed.records.tensors import STRING
+
+FullBatches: TypeAlias = Mapping[Output, TensorType]  # a sequence of batches, and a full one's type
+
+
+class Place(enum.IntEnum):
+    HOST = 0
+    DEVICE = 1
+    LOOP = 2  # one `Scan`, stepped from Python
+
+
+@dataclass(frozen=True)
+class Stage:
+    place: Place
+    function: Function
+
+
+def specialize(
+    function: Function, types: Sequence[Type], known: Mapping[int, Value] | None = None
+) -> Function:
+    """The function for narrower types and `known` arguments, with the sizes that follow folded."""
+    lengths: dict[Output, int | None] = {}  # of sequences, whose types do not hold them
+
+    def step(op: Operation, inputs: list[Value]) -> Sequence[Value]:
+        if op.type == "Size" and isinstance(size := shapes.size(*inputs, **op.attrs), int):
+            return [np.array(size, np.int32)]
+        if op.definition is STACK:
+            stacked = STACK(inputs[0], element=inputs[0].type.element)
+            length = lengths.get(inputs[0].handle)
+            dims = [length, *[None] * (stacked.ndim - 1)]
+            return [stacked if length is None else shapes.reshape(stacked, dims)]
+        if op.definition is SCAN:
+            attrs = {**op.attrs, "body": _specialized_body(op, inputs)}
+            outputs = apply(SCAN, inputs, attrs, op.location)
+            carried = op.attrs["num_carry"]
+            lengths.update(
+                (y.handle, lengths.get(inputs[carried].handle)) for y in outputs[carried:]
+            )
+            return outputs
+        outputs = copy_node(op, inputs)
+        if op.definition is UNSTACK:
+            lengths[outputs[0].handle] = (inputs[0].shape or [None])[0]
+        return outputs
+
+    def run(*arguments: Value) -> list[Value]:
+        return function.interpret([(known or {}).get(i, x) for i, x in enumerate(arguments)], step)
+
+    return trace_flat(run, types)
+
+
+def _specialized_body(op: Operation, inputs: list[Value]) -> Function:
+    body: Function = op.attrs["body"]
+    carried = op.attrs["num_carry"]
+    end = carried + op.attrs["num_xs"]
+    start = [type_of(x) for x in inputs[:carried]]
+    rest = [*(x.type.element for x in inputs[carried:end]), *map(type_of, inputs[end:])]
+    known = {i: x for i, x in enumerate(inputs) if i >= end and isinstance(x, np.ndarray)}
+    for carry in (start, body.parameter_types[:carried]):
+        try:
+            narrow = specialize(body, [*carry, *rest], known)
+        except (TypeError, ValueError, IndexError):
+            continue  # a step that would fail is left to fail when it runs, if it ever does
+        if all(map(is_assignable, carry, narrow.result_types)):
+            return narrow
+    return body
+
+
+def full_batches(function: Function) -> FullBatches:
+    found = {}
+    for op in function.operations:
+        if op.definition is BATCH and op.inputs[0].shape is not None:
+            dims = list(op.inputs[0].shape)
+            dims[op.attrs["axis"]] = op.attrs["size"]
+            if None not in dims:
+                found[op.outputs[0]] = TensorType(op.inputs[0].dtype, dims)
+    return found
+
+
+def plan(function: Function) -> list[Stage]:
+    """The function in few stages, in order. Each stage makes the constants that it needs."""
+    places = _places(function)
+    constants: set[Output] = set()
+    ready: dict[Output, int] = {}  # the turn that makes a value; the places take turns
+    turns: dict[tuple[int, int], list[Operation]] = defaultdict(list)
+    for number, op in enumerate(function.operations):
+        if op.type in ("Const", "BroadcastTo", "ToSequence") and constants.issuperset(op.inputs):
+            constants.update(op.outputs)
+            continue
+        earliest = max((ready.get(value, 0) for value in op.inputs), default=0)
+        turn = earliest + (places[op] - earliest) % len(Place)
+        ready.update(dict.fromkeys(op.outputs, turn))
+        turns[turn, number if places[op] is Place.LOOP else 0].append(op)
+
+    groups = [turns[key] for key in sorted(turns)]
+    looped = [v for op, place in places.items() if place is Place.LOOP for v in op.inputs]
+    passed = dict.fromkeys(v for v in (*looped, *function.results) if v in constants)
+    stages = [Stage(Place.HOST, Function((), passed))] if passed else []
+    for at, group in enumerate(groups):
+        place, made = places[group[0]], [v for op in group for v in op.outputs]
+        own = {*made, *(() if place is Place.LOOP else constants)}
+        parameters = dict.fromkeys(v for op in group for v in op.inputs if v not in own)
+        later = (v for rest in groups[at + 1 :] for op in rest for v in op.inputs)
+        needed = {*later, *function.results}
+        part = Function(parameters, [value for value in made if value in needed])
+        if place is Place.DEVICE and looped and not _is_heavy(part):
+            place = Place.HOST  # the little around a loop is not worth a compilation
+        stages.append(Stage(place, part))
+    return stages
+
+
+def _places(function: Function, fixed_sequences: Sequence[Output] = ()) -> dict[Operation, Place]:
+    # On the device a sequence is one array, which it can be if it was made there.
+    stacked = set(fixed_sequences)
+    places = {}
+    for op in function.operations:
+        fits = all(value in stacked or _is_fixed(value.type) for value in op.inputs)
+        if op.definition is SCAN:
+            fits = fits and _loops_on_device(op)
+        elif op.definition not in (STACK, UNSTACK):
+            has_rule = op.type in RULES or op.definition is CONST
+            fits = fits and has_rule and all(_is_fixed(value.type) for value in op.outputs)
+        if fits:
+            stacked.update(op.outputs)
+        is_stepped = op.definition is SCAN and _is_heavy(op.attrs["body"])
+        places[op] = Place.DEVICE if fits else Place.LOOP if is_stepped else Place.HOST
+    return places
+
+
+def _loops_on_device(op: Operation) -> bool:
+    body: Function = op.attrs["body"]
+    sequences = [value for value in body.parameters if isinstance(value.type, SequenceType)]
+    return (
+        all(map(_is_fixed, body.parameter_types[: op.attrs["num_carry"]]))
+        and not any("Conv" in inner.type for inner in body.walk())
+        and all(place is Place.DEVICE for place in _places(body, sequences).values())
+    )
+
+
+def _is_fixed(kind: Type) -> bool:
+    return isinstance(kind, TensorType) and kind.size is not None and kind.dtype != STRING
+
+
+def _is_heavy(function: Function) -> bool:
+    return any(op.type == "MatMul" or "Conv" in op.type for op in function.walk())
