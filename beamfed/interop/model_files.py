@@ -1,15 +1,15 @@
 """Model files of every format, told apart by suffix."""
 
 import dataclasses
-import importlib
 import json
+import math
 import os
 from collections import Counter
 from typing import Any
 
-from beamfed.errors import InputError
+from beamfed.errors import InputError, import_extra
 from beamfed.graph.net import Model
-from beamfed.graph.types import Type, tensor_within
+from beamfed.lite import describe, reader, writer
 from beamfed.lite import saved as npz
 from beamfed.lite.batching import with_free_batch
 from beamfed.lite.saved import SavedModel
@@ -24,9 +24,11 @@ def export_model(saved: SavedModel, path: files.PathLike) -> list[str]:
     path = os.fspath(path)
     match _suffix(path):
         case ".tflite":
-            content = importlib.import_module("beamfed.lite.writer").to_tflite(saved)
+            content = writer.to_tflite(saved)
         case ".onnx":
-            content = importlib.import_module("beamfed.interop.onnx_export").to_onnx(saved)
+            from beamfed.interop.onnx_export import to_onnx
+
+            content = to_onnx(saved)
         case ".npz":
             content = npz.to_npz(saved)
         case _:
@@ -43,45 +45,54 @@ def import_model(path: files.PathLike) -> Model:
     """A float model's file as a trainable `model(net, x)`, which gives logits."""
     path = os.fspath(path)
     if _suffix(path) == ".onnx":
-        model: Model = importlib.import_module("beamfed.interop.onnx_import").import_onnx(path)
-        return model
+        from beamfed.interop.onnx_import import import_onnx
+
+        return import_onnx(path)
     content = npz.read_model_file(path)
-    if npz.is_npz(content):
+    if _is_npz(content, path):
         return as_model(npz.from_npz(content, path), path)
-    return as_model(importlib.import_module("beamfed.lite.reader").float_model(content, path), path)
+    return as_model(reader.float_model(content, path), path)
 
 
 def load_model(path: files.PathLike) -> SavedModel:
     """A model file or a run's folder, ready to predict. A quantized one takes and gives floats."""
     path = os.fspath(path)
-    saved: SavedModel
     if _suffix(path) == ".onnx":
-        saved = importlib.import_module("beamfed.interop.onnx_import").load_onnx(path)
+        from beamfed.interop.onnx_import import load_onnx
+
+        saved = load_onnx(path)
     else:
         content = npz.read_model_file(path)
-        if npz.is_npz(content) or _suffix(path) == ".npz":
+        if _is_npz(content, path):
             return npz.from_npz(content, path)
-        saved = importlib.import_module("beamfed.lite.reader").real_model(content, path)
+        saved = reader.real_model(content, path)
     return dataclasses.replace(with_free_batch(saved), metadata=_metadata(path) or saved.metadata)
 
 
 def describe_model(path: files.PathLike) -> dict[str, Any]:
-    """Its format, inputs, outputs, operator counts, weights and size, as JSON."""
+    """Its format, size, inputs, outputs, weights and operator counts, as JSON."""
     path = os.fspath(path)
     content = npz.read_model_file(path)
-    saved = load_model(path)
-    return {
-        "format": _suffix(path).lstrip("."),
-        "bytes": len(content),
-        "inputs": list(map(_describe, saved.inputs, saved.input_types)),
-        "outputs": list(map(_describe, saved.outputs, saved.function.result_types)),
-        "operators": dict(Counter(op.type for op in saved.function.walk())),
-    }
+    if _suffix(path) == ".onnx":
+        found = {"format": "onnx", **_describe_onnx(content, path)}
+    elif _is_npz(content, path):
+        found = {"format": "npz", **describe.saved_model(npz.from_npz(content, path))}
+    else:
+        found = {"format": "tflite", **describe.tflite_model(content, path)}
+    parameters = sum(math.prod(weight["shape"]) for weight in found["weights"])
+    return {**found, "parameters": parameters, "bytes": len(content)}
 
 
-def _describe(name: str, whole: Type) -> dict[str, Any]:
-    tensor = tensor_within(whole)
-    return {"name": name, "dtype": tensor.dtype.name, "shape": tensor.shape}
+def _describe_onnx(content: bytes, path: str) -> dict[str, Any]:
+    from beamfed.interop.onnx_import import load_onnx
+
+    found = describe.saved_model(load_onnx(path))
+    nodes = import_extra("onnx", "onnx").ModelProto.FromString(content).graph.node
+    return {**found, "operators": dict(Counter(node.op_type for node in nodes))}
+
+
+def _is_npz(content: bytes, path: str) -> bool:
+    return npz.is_npz(content) or _suffix(path) == ".npz"
 
 
 def _suffix(path: str) -> str:

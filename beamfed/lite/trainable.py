@@ -22,10 +22,11 @@ def as_model(saved: SavedModel, source: str, frozen: Collection[str] = ()) -> Mo
     """
     if (len(saved.inputs), len(saved.outputs)) != (1, 1):
         raise InputError(
-            f"{source} has {len(saved.inputs)} inputs and {len(saved.outputs)} outputs, and a model "
-            "to train has one of each. To go on from a run of beamfed's, use --init-from RUN."
+            f"{source} has {len(saved.inputs)} inputs and {len(saved.outputs)} outputs, and a "
+            "model to train has one of each. To go on from a run of beamfed's, use --init-from RUN."
         )
-    function = _without_softmax(_without_scaling(saved.function))
+    function = _without_scaling(saved.function)
+    function = Function(function.parameters, map(_before_softmax, function.results))
     saved = with_free_batch(SavedModel(function, saved.weights, saved.inputs, saved.outputs, {}))
     (expected,) = saved.input_types
     if not expected.shape or expected.shape[0] is not None:
@@ -36,30 +37,26 @@ def as_model(saved: SavedModel, source: str, frozen: Collection[str] = ()) -> Mo
 
     def model(net: Net, x: Value) -> Value:
         weights = [
-            net.weight(name, init=value, trainable=name not in frozen)
+            ops.cast(net.weight(name, init=value, trainable=name not in frozen), value.dtype)
             if value.dtype.kind == "f"
             else value
             for name, value in saved.weights.items()
         ]
-        weights = [
-            ops.cast(w, v.dtype) for w, v in zip(weights, saved.weights.values(), strict=True)
-        ]
-        (y,) = saved.function.inline(*weights, _fitted(x, expected, source))
-        return _as_logits(y, net.outputs, source)
+        (y,) = saved.function.inline(*weights, fit_input(x, expected, source))
+        return as_logits(y, net.outputs, source)
 
     return model
 
 
-def _without_softmax(function: Function) -> Function:
-    """Also finds it behind ops that only rearrange the result."""
-    (result,) = function.results
+def _before_softmax(result: Output) -> Output:
+    """The logits of a final softmax, also behind ops that only rearrange its result."""
     value = result
-    while value.op.type in ("Identity", "Reshape", "Squeeze") and value not in function.parameters:
+    while value.op.type in ("Identity", "Reshape", "Squeeze"):
         value = value.op.inputs[0]
     is_softmax = value.op.type in ("Softmax", "LogSoftmax")
     if is_softmax and value.shape and result.shape and value.shape[-1] == result.shape[-1]:
-        return Function(function.parameters, value.op.inputs)
-    return function
+        return value.op.inputs[0]
+    return result
 
 
 def _without_scaling(function: Function) -> Function:
@@ -79,7 +76,8 @@ def _without_scaling(function: Function) -> Function:
     return function
 
 
-def _fitted(x: Value, expected: TensorType, source: str) -> Value:
+def fit_input(x: Value, expected: TensorType, source: str) -> Value:
+    """A batch of the data's examples in the shape and dtype that a model takes."""
     if x.dtype.kind == "f" and expected.dtype.kind != "f":
         raise InputError(
             f"{source} takes {expected.dtype} values, and the data's features are floats. "
@@ -104,7 +102,9 @@ def _fitted(x: Value, expected: TensorType, source: str) -> Value:
     return ops.reshape(x, (-1, *wanted))
 
 
-def _as_logits(y: Value, outputs: int, source: str) -> Value:
+def as_logits(y: Value, outputs: int, source: str) -> Value:
+    """A model's result as `outputs` logits for each example, or for each of its steps."""
+    y = _before_softmax(y)
     if y.ndim == 1 or (y.ndim > 2 and all(d == 1 for d in y.shape[1:-1])):
         y = ops.reshape(y, (-1, y.shape[-1] if y.ndim > 1 else 1))
     if y.shape[-1] == 1 and outputs == 2:
