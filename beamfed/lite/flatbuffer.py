@@ -283,12 +283,12 @@ class _Builder(flatbuffers.Builder):
         if None in tensor.signature:
             fields["ShapeSignature"] = tuple(-1 if d is None else d for d in tensor.signature)
         if tensor.grid:
+            axes = tensor.grid.scale.ndim
             fields["Quantization"] = self.table(
                 "QuantizationParameters",
                 Scale=np.ravel(tensor.grid.scale).astype(np.float32),
                 ZeroPoint=np.ravel(tensor.grid.zero_point).astype(np.int64),
-                QuantizedDimension=len(tensor.shape)
-                - (tensor.grid.scale.ndim or len(tensor.shape)),
+                QuantizedDimension=len(tensor.shape) - axes if axes else 0,
             )
         return self.table("Tensor", Type=type_code(tensor.dtype), HasRank=True, **fields)
 

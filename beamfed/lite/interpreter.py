@@ -123,8 +123,8 @@ class Interpreter:
         if len(content) != tensor.byte_size:
             raise InterpreterError(
                 ErrorCode.INVALID_INPUT_BYTE_SIZE,
-                f"The input {tensor.name!r} is {tensor.dtype}{format_shape(tensor.shape)}, which is "
-                f"{tensor.byte_size} bytes, and the data has {len(content)}. Resize it first.",
+                f"The input {tensor.name!r} is {tensor.dtype}{format_shape(tensor.shape)}, which "
+                f"is {tensor.byte_size} bytes, and the data has {len(content)}. Resize it first.",
             )
         self._data[index] = np.frombuffer(content, tensor.dtype).reshape(tensor.shape)
 

@@ -74,6 +74,9 @@ def _step(op: Operation, inputs: list[Any]) -> Sequence[Any]:
             return [ops.stack(inputs[0])]
         case "Scan":
             return _unrolled(inputs, **op.attrs)
+        case "Reshape" if (op.outputs[0].shape or ()).count(None) == 1:
+            # A constant shape lets the runtime plan its memory ahead.
+            return [ops.reshape(inputs[0], [d or -1 for d in op.outputs[0].shape or ()])]
         case "Size":
             return [ops.cast(ops.size(inputs[0], op.attrs["axis"]), np.int32)]
         case "Cast" if op.attrs["dtype"] == np.float64:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from beamfed.errors import InputError
-from beamfed.graph import ops
+from beamfed.graph import ops, tracing
 from beamfed.graph.core import Output, Value, constant_of
 from beamfed.graph.function import Function
 from beamfed.graph.net import Model, Net
@@ -42,8 +42,12 @@ def as_model(saved: SavedModel, source: str, frozen: Collection[str] = ()) -> Mo
             else value
             for name, value in saved.weights.items()
         ]
-        (y,) = saved.function.inline(*weights, fit_input(x, expected, source))
-        return as_logits(y, net.outputs, source)
+
+        def logits(weights: list[Value], x: Value) -> Value:
+            (y,) = saved.function.inline(*weights, fitted(x, expected, source))
+            return as_logits(y, net.outputs, source)
+
+        return tracing.call(logits, weights, x)
 
     return model
 
@@ -76,7 +80,7 @@ def _without_scaling(function: Function) -> Function:
     return function
 
 
-def fit_input(x: Value, expected: TensorType, source: str) -> Value:
+def fitted(x: Value, expected: TensorType, source: str) -> Value:
     """A batch of the data's examples in the shape and dtype that a model takes."""
     if x.dtype.kind == "f" and expected.dtype.kind != "f":
         raise InputError(

@@ -203,7 +203,7 @@ def _conv(out: _Writer, op: Operation, x: Output, filters: Output) -> None:
     elif (known := constant_of(filters)) is None:
         raise cannot_export(op, "its filters must be constant")
     else:
-        inputs = [image, known.reshape(1, height, width, -1), bias]
+        inputs = [image, known.reshape(1, *known.shape[:2], -1), bias]
         options["DepthMultiplier"] = outputs
         out.layer("DEPTHWISE_CONV_2D", inputs, y, "DepthwiseConv2D", **options)
 
@@ -350,7 +350,7 @@ def _split(out: _Writer, op: Operation, x: Output) -> list[Slot]:
     return out.emit_many("SPLIT", inputs, op.outputs, "Split", NumSplits=op.num_outputs)
 
 
-_BRIEF: dict[str, Callable[..., Slot]] = {
+_BRIEF: dict[str, Any] = {
     "BroadcastTo": lambda out, op, x, *sizes: out.emit(
         "BROADCAST_TO", [x, out.shape(join_shape(op.attrs["shape"], sizes))], *op.outputs
     ),

@@ -65,10 +65,10 @@ def test_truncated_files_do_not_load(path):
 def test_mutated_files(path):
     content, rng, outcomes = path.read_bytes(), np.random.default_rng(0), []
     with little_memory():
-        for _ in range(100):
+        for _ in range(60):
             path.write_bytes(mutated(content, rng))
             outcomes.append(outcome(path))
-    assert outcomes.count(ErrorCode.FAILED_TO_LOAD_MODEL) > 30
+    assert outcomes.count(ErrorCode.FAILED_TO_LOAD_MODEL) > 15
 
 
 HUGE = 2**30

@@ -197,9 +197,12 @@ def blas_threads():
 @pytest.mark.parametrize("count", [1, 2])
 def test_kernels_get_the_threads_asked_for(count, tmp_path):
     seen = []
-    probe = register_op(
-        "SeeThreads", "x -> y", type_rule=lambda x: x, kernel=lambda x: seen.append(blas_threads())
-    )
+
+    def look(x):
+        seen.append(blas_threads())
+        return x
+
+    probe = register_op("SeeThreads", "x -> y", type_rule=lambda x: x, kernel=look)
     function = trace_flat(lambda x: [probe(x)], [TensorType(np.float32, [2])])
     save_npz(SavedModel(function, {}, ("x",), ("y",), {}), tmp_path / "model.npz")
     before = blas_threads()

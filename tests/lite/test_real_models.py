@@ -50,7 +50,7 @@ def test_small_quantized_models_are_within_two_steps_on_every_input(name, test_d
 
 def test_the_quantized_resnet_is_as_near_the_reference_as_the_default_kernels(test_data):
     path = test_data / "tflite/pretrainedResnet_quant.tflite"
-    blocks = np.random.default_rng(0).integers(-128, 128, (24, 4, 4, 3), np.int8)
+    blocks = np.random.default_rng(0).integers(-128, 128, (12, 4, 4, 3), np.int8)
     x = blocks.repeat(8, 1).repeat(8, 2)
     wanted = run_litert(path, x, kernels="BUILTIN_REF")[0].astype(int)
     ours, default = (

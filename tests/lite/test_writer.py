@@ -54,10 +54,9 @@ CASES = {
     "transposed": (lambda x: ops.conv2d_transpose(x, FILTERS.mT, (14, 12), 2), IMAGES),
     "transposed padded": (lambda x: ops.conv2d_transpose(x, FILTERS.mT, (13, 10), 2, 1), IMAGES),
     "pools": (lambda x: ops.max_pool(x, 3, 2, "SAME") + ops.avg_pool(x, 2, 2, "SAME"), IMAGES),
-    "pools padded": (
-        lambda x: ops.max_pool(x, 3, 2, UNEVEN) * ops.avg_pool(x, 3, 2, UNEVEN),
-        IMAGES,
-    ),
+    "maximum padded": (lambda x: ops.max_pool(x, 3, 2, UNEVEN), IMAGES),
+    "average padded": (lambda x: ops.avg_pool(x, 3, 2, UNEVEN), IMAGES),
+    "clip": (lambda x: ops.squeeze(ops.clip(x[:, :1], -0.5, 0.5), 1), ROWS),
     "curves": (lambda x: ops.gelu(x) + ops.softplus(x) * ops.expm1(x) - ops.sigmoid(x), ROWS),
     "waves": (lambda x: ops.sin(x) / (2 + ops.cos(x)) + ops.abs(x) ** 1.5, ROWS),
     "rounding": (lambda x: ops.floor(x) + ops.ceil(x) * ops.round(x) + x // 0.3 + x % 0.7, ROWS),

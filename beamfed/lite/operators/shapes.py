@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from beamfed.graph.core import Value
 from beamfed.graph.types import format_shape
 from beamfed.lite.operators.node import OPERATORS, Node, operator
 
-_BRIEF: dict[str, Callable[..., Any]] = {
+_BRIEF: dict[str, Any] = {
     "BROADCAST_ARGS": lambda node, *_: np.array(np.broadcast_shapes(*map(node.integers, (0, 1)))),
     "BROADCAST_TO": lambda node, x, _: ops.broadcast_to(x, node.integers(1)),
     "CONCATENATION": lambda node, *parts: ops.concatenate(parts, node["Axis"]),
@@ -112,9 +111,8 @@ def _mirror_pad(node: Node, x: Value, _: Value) -> Value:
             raise ValueError(f"it cannot mirror {max(widths)} of {x.shape[axis]} values")
         if any(widths):
             places = np.arange(x.shape[axis], dtype=np.int32)
-            x = ops.take(
-                x, np.pad(places, widths, "symmetric" if node["Mode"] else "reflect"), axis
-            )
+            places = np.pad(places, widths, "symmetric" if node["Mode"] else "reflect")
+            x = ops.take(x, places, axis)
     return x
 
 
