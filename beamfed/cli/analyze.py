@@ -1,0 +1,102 @@
+"""`beamfed analyze`."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from beamfed.cli.common import BeamCommand, example, json_option, print_json, print_table, show
+from beamfed.cli.data_options import data_options, dataset_from
+from beamfed.errors import InputError
+
+if TYPE_CHECKING:
+    from beamfed.analytics.questions import Answer
+
+_STATISTICS = ("count", "sum", "mean", "histogram", "quantiles", "heavy-hitters", "distinct")
+_BAR_WIDTH = 40
+_LABEL_WIDTH = 48
+
+
+@click.command(
+    "analyze",
+    cls=BeamCommand,
+    epilog=example(
+        "beamfed analyze histogram digits --column label",
+        "beamfed analyze mean visits.csv --client user --column age --epsilon 1 --range 0,100",
+    ),
+)
+@click.argument("statistic", type=click.Choice(_STATISTICS))
+@click.argument("data", nargs=-1, required=True)
+@click.option("--column", metavar="COL", help="What to analyze.  [default: the label]")
+@click.option("--words", is_flag=True, help="Take each word of a text column, in lower case.")
+@click.option("--bins", type=int, metavar="N", help="Of a histogram of numbers.  [default: 10]")
+@click.option("--range", metavar="LOW,HIGH", help="Clip numbers to it.  [default: from the data]")
+@click.option("--at", metavar="Q,Q", help="Which quantiles.  [default: 0,0.25,0.5,0.75,1]")
+@click.option("--top", type=int, metavar="N", help="How many heavy hitters.  [default: 20]")
+@click.option("--epsilon", type=float, metavar="X", help="Make it private for each client.")
+@click.option("--delta", type=float, metavar="X", help="With --epsilon.  [default: 1e-6]")
+@click.option(
+    "--max-per-client",
+    type=int,
+    metavar="N",
+    help="With --epsilon, the most values that a client counts for.  [default: estimated]",
+)
+@click.option("--seed", type=int, default=0, metavar="S", help="Fixes --split-into.")
+@click.option("--threads", type=int, metavar="N", help="Threads a worker.")
+@json_option
+@data_options
+def command(statistic: str, data: tuple[str, ...], as_json: bool, **given: Any) -> None:
+    """Compute a statistic of one column over all clients.
+
+    Missing values are left out. Beam's flags, such as --runner, pass through.
+    """
+    from beamfed.runtime.analysis import analyze
+
+    dataset = dataset_from(data, given, given.pop("seed"))
+    for name in ("range", "at"):
+        given[name] = _numbers(name, given[name])
+    answer = analyze(statistic, dataset, **given)
+    if as_json:
+        fields = dataclasses.asdict(answer).items()
+        print_json({name: value for name, value in fields if value is not None or name == "result"})
+    else:
+        _print_answer(answer)
+
+
+def _numbers(flag: str, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(item) for item in text.split(",")]
+    except ValueError:
+        raise InputError(f"--{flag} takes numbers with commas between, not '{text}'.") from None
+
+
+def _print_answer(answer: "Answer") -> None:
+    title = show(f"{answer.statistic} of {answer.column or 'rows'}")
+    if not isinstance(answer.result, dict):
+        click.echo(f"{title}: {_in_full(answer.result)}")
+    elif answer.statistic == "quantiles":
+        click.echo(title)
+        print_table((q, _in_full(value)) for q, value in answer.result.items())
+    else:
+        click.echo(title if answer.result else f"{title}: none")
+        _print_bars(answer.result)
+    for note in answer.notes:
+        click.echo(show(note))
+
+
+def _print_bars(counts: dict[str, int]) -> None:
+    most = max([1, *counts.values()])
+    print_table(
+        (
+            label if len(label) <= _LABEL_WIDTH else label[: _LABEL_WIDTH - 3] + "...",
+            show(count).rjust(len(show(most))),
+            "#" * -(-count * _BAR_WIDTH // most),
+        )
+        for label, count in counts.items()
+    )
+
+
+def _in_full(value: Any) -> str:
+    return (
+        f"{value:,.12g}" if isinstance(value, float) else show("none" if value is None else value)
+    )
