@@ -21,7 +21,7 @@ from beamfed.graph.net import Model, Net
 from beamfed.graph.types import Dims, TensorType, format_shape
 from beamfed.interop.torch_functions import FUNCTIONS, RANDOM
 from beamfed.interop.torch_modules import MODULES, State
-from beamfed.lite.trainable import _as_logits, _fitted
+from beamfed.lite.trainable import as_logits, fitted
 from beamfed.records.tensors import Array, DType
 
 _SOURCE = "The PyTorch module"
@@ -50,12 +50,9 @@ def from_torch(module: Any, input_shape: Sequence[int] | None = None) -> Model:
 
     def model(net: Net, x: Value) -> Value:
         x = ops.cast(x, np.float32) if x.dtype.kind == "f" else x
-        x = _fitted(x, TensorType(x.dtype, (None, *shape_for(x.shape[1:], x.dtype))), _SOURCE)
+        x = fitted(x, TensorType(x.dtype, (None, *shape_for(x.shape[1:], x.dtype))), _SOURCE)
         program = programs[net.training]
-        y = program.run(net, program.declare(net), x)
-        if y.op.type in ("Softmax", "LogSoftmax"):
-            y = y.op.inputs[0]
-        return _as_logits(y, net.outputs, _SOURCE)
+        return as_logits(program.run(net, program.declare(net), x), net.outputs, _SOURCE)
 
     return model
 
@@ -167,7 +164,9 @@ class _Program:
         import torch
 
         with torch.no_grad(), torch.random.fork_rng([]):
-            y = self.root(torch.tensor(x, dtype=torch.float32 if x.dtype.kind == "f" else torch.long))
+            y = self.root(
+                torch.tensor(x, dtype=torch.float32 if x.dtype.kind == "f" else torch.long)
+            )
         if not isinstance(y, torch.Tensor):
             raise TypeError(f"it returns a {type(y).__name__}, not one tensor")
         if y.shape[:1] != x.shape[:1]:

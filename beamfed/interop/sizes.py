@@ -40,6 +40,8 @@ class SizeTracker:
     def _all(self, value: Value) -> list[Value]:
         if (array := constant_of(value)) is not None:
             return list(array.ravel())
+        if value.op.type == "BroadcastTo" and value.op.inputs[0].shape == ():
+            return self._all(value.op.inputs[0]) * math.prod(value.shape)
         return self._derived(value) or list(ops.ravel(value))
 
     def _derived(self, value: Value) -> list[Value] | None:

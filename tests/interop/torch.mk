@@ -1,0 +1,13 @@
+# PyTorch is large, so its tests get an overlay of their own and `make test` skips them.
+# For a smaller download: make test-torch TORCH_PIP_FLAGS="--index-url <an index of CPU builds>"
+TORCH_ENV := .tools/torch
+TORCH_PIP_FLAGS ?=
+
+$(TORCH_ENV)/installed: | $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade --target $(TORCH_ENV) $(TORCH_PIP_FLAGS) torch
+	touch $@
+
+.PHONY: test-torch
+test-torch: $(TORCH_ENV)/installed ## Run the tests of PyTorch models
+	PYTHONPATH=$(TORCH_ENV) $(BIN)/python -c "import torch"
+	PYTHONPATH=$(TORCH_ENV) $(BIN)/python -m pytest tests/interop/test_pytorch.py
