@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
 
 from beamfed.errors import InputError
 from beamfed.graph import ops
 from beamfed.graph.core import Value
 from beamfed.graph.net import Model, Net
 
-__all__ = ["cnn", "linear", "mlp"]
+__all__ = ["cnn", "linear", "lstm", "mlp"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,11 @@ class _Mlp:
     hidden: tuple[int, ...]
 
     def __call__(self, net: Net, x: Value) -> Value:
+        if x.dtype.kind == "i":
+            raise InputError(
+                "This model cannot predict the next character. Use --model lstm, or a --label "
+                "that is not read as characters."
+            )
         x = ops.reshape(x, (None, -1))
         for units in self.hidden:
             x = ops.relu(net.dense(x, units))
@@ -44,6 +52,51 @@ class _Cnn:
         return "cnn"
 
 
+@dataclass(frozen=True)
+class _Lstm:
+    reads_characters: ClassVar[bool] = True
+    hidden: tuple[int, ...]
+    embedding: int
+
+    def __call__(self, net: Net, x: Value) -> Value:
+        is_text = x.dtype.kind == "i"
+        if not is_text and x.ndim != 3:
+            raise InputError(
+                "The lstm model takes one column, of text or of arrays [steps, values]. A row here "
+                f"is {list(x.shape[1:])}. Name that column with --features, or try --model mlp."
+            )
+        x = ops.swapaxes(x, 0, 1)
+        if is_text:
+            table = net.weight("embedding", (net.outputs, self.embedding), _standard_normal)
+            x = ops.take(table, x, 0)
+        for number, units in enumerate(self.hidden, 1):
+            x = _lstm_layer(net, x, units, f"lstm{number}")
+        return net.dense(ops.swapaxes(x, 0, 1) if is_text else x[-1], net.outputs, name="output")
+
+    def __repr__(self) -> str:
+        return f"lstm({list(self.hidden)}, embedding={self.embedding})"
+
+
+def _lstm_layer(net: Net, x: Value, units: int, name: str) -> Value:
+    """From [steps, batch, values] to [steps, batch, units]."""
+    recurrent = net.weight(f"{name}/recurrent", (units, 4 * units))
+
+    def step(carry: tuple[Value, Value], projected: Value) -> tuple[tuple[Value, Value], Value]:
+        hidden, cell = carry
+        enter, forget, new, leave = ops.split(projected + ops.matmul(hidden, recurrent), 4, -1)
+        # The 1 makes a new cell remember (Jozefowicz et al., 2015).
+        cell = ops.sigmoid(forget + 1) * cell + ops.sigmoid(enter) * ops.tanh(new)
+        hidden = ops.sigmoid(leave) * ops.tanh(cell)
+        return (hidden, cell), hidden
+
+    zeros = ops.zeros((ops.size(x, 1), units))
+    return ops.scan(step, (zeros, zeros), net.dense(x, 4 * units, name))[1]
+
+
+def _standard_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Value:
+    return rng.standard_normal(shape, np.float32)
+
+
 def linear() -> Model:
     """Softmax regression, or linear regression."""
     return _Mlp(())
@@ -57,3 +110,11 @@ def mlp(hidden: Sequence[int] = (200, 200)) -> Model:
 def cnn() -> Model:
     """5x5x32, pool, 5x5x64, pool, dense 512: the CNN of McMahan et al. (2017)."""
     return _Cnn()
+
+
+def lstm(hidden: Sequence[int] = (128,), embedding: int = 32) -> Model:
+    """LSTM layers that predict the next character of a text column.
+
+    With a label, they predict it from their last state, after text or an array [steps, values].
+    """
+    return _Lstm(tuple(hidden), embedding)

@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from beamfed.errors import InputError
 from beamfed.federated.aggregations import federated_sum
 from beamfed.federated.computation import Computation, federated_computation, tensor_computation
 from beamfed.federated.placed import federated_broadcast, federated_map
-from beamfed.graph import ops, tracing, tree
+from beamfed.graph import ops, tracing
 from beamfed.graph.core import Value
 from beamfed.graph.net import BuiltModel, Model, build_model
 from beamfed.graph.ops.loops import Rows
-from beamfed.graph.types import SequenceType, TensorType, Type, type_at_clients
+from beamfed.graph.types import SequenceType, TensorType, Type, format_shape, type_at_clients
+from beamfed.learning import spread
 from beamfed.learning.features import Features
+from beamfed.learning.objectives import NextCharacter, Objective, Regression, Totals
 
 Weights = Mapping[str, Value]
 _EVALUATION_BATCH = 256
@@ -39,7 +42,13 @@ class Task:
             lambda rows: features.encode(features.inputs(rows.stack())), data_type
         ).result
         assert isinstance(x, TensorType)
-        return cls(build_model(model, x, features.outputs, seed, freeze), features, data_type)
+        outputs = features.objective.outputs if features.objective else 0
+        return cls(build_model(model, x, outputs, seed, freeze), features, data_type)
+
+    @property
+    def objective(self) -> Objective:
+        assert self.features.objective, "these features were fitted with no label"
+        return self.features.objective
 
     def x(self, batch: Mapping[str, Value]) -> Value:
         return self.features.encode(self.features.inputs(batch))
@@ -49,7 +58,7 @@ class Task:
     ) -> tuple[Value, dict[str, Value]]:
         """In training: the batch's mean loss, and the model's new statistics."""
         output, statistics = self.model.train(weights, self.x(batch), key)
-        return ops.softmax_cross_entropy(output, self.features.target(batch)).mean(), statistics
+        return self.objective.loss(self._checked(output), batch[self.objective.column]), statistics
 
     def computations(self, state: Type) -> dict[str, Computation]:
         """What a run's plan holds besides the round. The state has the field `weights`."""
@@ -60,34 +69,45 @@ class Task:
 
         @federated_computation(state, type_at_clients(self.data_type))
         def evaluate(state: Any, data: Any) -> Any:
-            totals = federated_sum(
-                federated_map(self._score, (federated_broadcast(state.weights), data))
+            totals = federated_map(
+                lambda weights, rows: self._totals(weights, rows, detailed=False),
+                (federated_broadcast(state.weights), data),
             )
             return {
-                "test": {name: totals[name] / totals["examples"] for name in ("loss", "accuracy")}
+                "test": federated_map(self.objective.metrics, federated_sum(totals)),
+                spread.PREFIX: spread.gather(self.objective, totals),
             }
+
+        @tensor_computation(weights, self.features.data_type)
+        def score(weights: Weights, rows: Rows) -> Totals:
+            return self._totals(weights, rows, detailed=True)
 
         @tensor_computation(weights, inputs)
         def predict(weights: Weights, inputs: Mapping[str, Value]) -> dict[str, Value]:
-            return {
-                "probabilities": ops.softmax(
-                    self.model.predict(weights, self.features.encode(inputs))
-                )
-            }
+            output = self.model.predict(weights, self.features.encode(inputs))
+            return self.objective.predictions(output)
 
-        return {"evaluate": evaluate, "predict": predict}
+        return {"evaluate": evaluate, "score": score, "predict": predict}
 
-    def _score(self, weights: Weights, rows: Rows) -> Any:
-        def add(totals: Any, batch: Mapping[str, Value]) -> Any:
-            logits, labels = self.model.predict(weights, self.x(batch)), self.features.target(batch)
-            found = {
-                "loss": ops.softmax_cross_entropy(logits, labels).sum(),
-                "accuracy": (logits.argmax(-1) == labels).sum(),
-                "examples": ops.size(labels),
-            }
-            return tree.map_structure(
-                lambda total, x: total + ops.cast(x, np.float64), totals, found
+    def _totals(self, weights: Weights, rows: Rows, detailed: bool) -> Totals:
+        def of_batch(batch: Mapping[str, Value]) -> Totals:
+            output = self._checked(self.model.predict(weights, self.x(batch)))
+            found = self.objective.totals(output, batch[self.objective.column], detailed)
+            return {name: ops.cast(x, np.float64) for name, x in found.items()}
+
+        size = _EVALUATION_BATCH // (8 if isinstance(self.objective, NextCharacter) else 1)
+        totals: Totals = rows.batch(size).map(of_batch).sum()
+        return totals
+
+    def _checked(self, output: Value) -> Value:
+        steps = [None] * isinstance(self.objective, NextCharacter)
+        wanted = (None, *steps, self.objective.outputs)
+        shape = getattr(output, "shape", None) or ()
+        fits = len(shape) == len(wanted) and shape[-1] in (None, wanted[-1])
+        if not fits and not (isinstance(self.objective, Regression) and len(shape) == 1):
+            raise InputError(
+                f"The model gives {tracing.type_of(output)}, and {self.objective.kind} of "
+                f"{self.objective.column!r} needs float32{format_shape(wanted)}. End the model "
+                "with net.dense(x, net.outputs)."
             )
-
-        zeros = dict.fromkeys(("loss", "accuracy", "examples"), np.float64(0))
-        return rows.batch(_EVALUATION_BATCH).reduce(zeros, add)
+        return output

@@ -6,7 +6,9 @@ from typing import Any
 from beamfed.federated import values
 from beamfed.federated.rounds import round_types
 from beamfed.graph.types import StructType
+from beamfed.learning import spread
 from beamfed.lite.saved import SavedModel
+from beamfed.privacy import ledger
 from beamfed.records import files
 from beamfed.records.tensors import Array, sha256_of
 from beamfed.runtime.directory import Commit, RunDirectory
@@ -31,7 +33,11 @@ class Run:
     @property
     def history(self) -> list[dict[str, Any]]:
         """Each round's number, seconds and metrics."""
-        return [{"round": c.round, "seconds": c.seconds, **c.metrics} for c in self._commits]
+        return [
+            {"round": c.round, "seconds": c.seconds}
+            | {k: v for k, v in c.metrics.items() if not k.startswith(f"{spread.PREFIX}/")}
+            for c in self._commits
+        ]
 
     @property
     def state_sha256(self) -> str:
@@ -52,7 +58,10 @@ class Run:
 
     def summary(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return {"round": self.round, "state_sha256": self.state_sha256, "history": self.history}
+        found = {"round": self.round, "state_sha256": self.state_sha256, "history": self.history}
+        if "privacy" in self._notes:
+            found["privacy"] = ledger.spent(self._notes["privacy"], self.round)
+        return found
 
     def saved_model(self) -> SavedModel:
         predict = self._directory.read_computation("predict")

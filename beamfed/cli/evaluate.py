@@ -1,0 +1,44 @@
+"""`beamfed evaluate`."""
+
+from typing import Any
+
+import click
+
+from beamfed.cli.common import BeamCommand, example, json_option, print_json, print_table, show
+from beamfed.cli.data_options import data_options, dataset_from
+
+
+@click.command(
+    "evaluate",
+    cls=BeamCommand,
+    epilog=example("beamfed evaluate runs/visits march.csv --per-client clients.csv"),
+)
+@click.argument("run")
+@click.argument("data", nargs=-1, required=True)
+@click.option("--per-client", metavar="FILE", help="Write each client's metrics: .csv or .parquet.")
+@click.option("--threads", type=int, metavar="N", help="Threads a worker.  [default: by runner]")
+@json_option
+@data_options
+def command(run: str, data: tuple[str, ...], as_json: bool, **given: Any) -> None:
+    """Measure a run's model on every row of DATA, overall and across clients.
+
+    DATA is read as the training data was, and needs no client column. Beam's flags, such as
+    --runner, pass through.
+    """
+    import beamfed as bf
+
+    opened = bf.open_run(run)
+    found = opened.evaluate(dataset_from(data, given, opened.settings.get("seed", 0)), **given)
+    if as_json:
+        print_json(found)
+        return
+    spread, clients = found.pop("spread"), found.pop("clients")
+    across = f" of {clients:,} client{'s' * (clients != 1)}" if clients else ""
+    click.echo(f"{show(run)} after round {found.pop('round')}, on {found.pop('examples'):,} "
+               f"examples{across}")  # fmt: skip
+    print_table(found.items())
+    if spread and clients > 1:
+        click.echo(f"Each client's {spread.pop('metric')}")
+        print_table([list(spread), list(spread.values())])
+    if given["per_client"]:
+        click.echo(f"Wrote {show(given['per_client'])}")

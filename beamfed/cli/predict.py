@@ -1,0 +1,36 @@
+"""`beamfed predict`."""
+
+from typing import Any
+
+import click
+
+from beamfed.cli.common import example, json_option, print_json, show
+from beamfed.cli.data_options import data_options, dataset_from
+
+
+@click.command(
+    "predict", epilog=example("beamfed predict runs/visits new.csv --keep visit_id --out out.csv")
+)
+@click.argument("model", metavar="RUN|MODEL")
+@click.argument("data", nargs=-1, required=True)
+@click.option("--out", required=True, metavar="FILE", help="A .csv, .tsv or .parquet file.")
+@click.option("--keep", metavar="A,B", help="Columns of DATA to copy beside the predictions.")
+@click.option("--probabilities", is_flag=True, help="Add a column for each class.")
+@json_option
+@data_options
+def command(
+    model: str, data: tuple[str, ...], keep: str | None, as_json: bool, **given: Any
+) -> None:
+    """Write a prediction for each row of DATA, in the same order.
+
+    MODEL is a .tflite, .onnx or .npz file. DATA needs no label and no client column.
+    """
+    import beamfed as bf
+
+    kept = [name.strip() for name in (keep or "").split(",") if name.strip()]
+    found = bf.predict(model, dataset_from(data, given), keep=kept, **given)
+    if as_json:
+        print_json(found)
+    else:
+        rows = found["rows"]
+        click.echo(f"Wrote {rows:,} prediction{'s' * (rows != 1)} to {show(given['out'])}")

@@ -1,0 +1,24 @@
+"""`beamfed report`."""
+
+import click
+
+from beamfed.cli.common import example, json_option, print_json, show
+
+
+@click.command("report", epilog=example("beamfed report runs/fedavg runs/fedadam --out both.html"))
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.option("--out", metavar="FILE", default="report.html", show_default=True)
+@json_option
+def command(runs: tuple[str, ...], out: str, as_json: bool) -> None:
+    """Write one self-contained HTML page that compares runs.
+
+    It has the learning curves, the spread across clients, the privacy spent, the bytes uploaded
+    and the settings.
+    """
+    import beamfed as bf
+
+    bf.write_report(runs, out)
+    if as_json:
+        print_json({"file": out})
+    else:
+        click.echo(f"Wrote {show(out)}")

@@ -1,0 +1,167 @@
+"""How each kind of column becomes model input.
+
+`prepare` makes an input of an exported model from the raw column. `encode` is inside that model,
+and so keeps to ops that every exporter knows.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from beamfed.data.names import listing
+from beamfed.graph import ops
+from beamfed.graph.core import Value
+from beamfed.graph.types import TensorType
+from beamfed.learning import text
+from beamfed.records.tensors import STRING
+
+TEXT, NUMBER = TensorType(STRING), TensorType(np.float64)
+
+
+@dataclass(frozen=True)
+class Number:
+    """Standardized, with the mean for a missing value. A deviation of 0 makes it always 0."""
+
+    kind: ClassVar[str] = "number"
+    type: ClassVar[TensorType] = NUMBER
+    column: str
+    mean: float
+    deviation: float
+    date: bool = False
+    # Whether it is standardized before the model, because float32 would lose its digits.
+    outside: bool = False
+
+    def prepare(self, cells: Value) -> Value:
+        cells = ops.cast(cells, np.float64)
+        return (cells - self.mean) / self.deviation if self.outside else cells
+
+    def describe(self) -> str:
+        if not self.deviation:
+            return "never varies, so it is ignored"
+        if self.date:
+            day = np.datetime64(round(self.mean / 86_400), "D")
+            return f"date, mean {day}, deviation {self.deviation / 86_400:.4g} days"
+        return f"number, mean {self.mean:.4g}, deviation {self.deviation:.4g}"
+
+
+def standardize(numbers: Sequence[Number], matrix: Value) -> Value:
+    """All number columns at once, so that a wide table costs no more ops than a narrow one."""
+    means = np.array([0 if n.outside or not n.deviation else n.mean for n in numbers], np.float32)
+    factors = [1 if n.outside else n.deviation and 1 / n.deviation for n in numbers]
+    scaled = (matrix - means) * np.array(factors, np.float32)
+    return ops.where(ops.isfinite(scaled), scaled, 0)
+
+
+@dataclass(frozen=True)
+class Category:
+    """One-hot. A value that training never saw has the position -1, and is all zeros."""
+
+    kind: ClassVar[str] = "category"
+    column: str
+    values: tuple[str, ...]
+    numeric: bool = False
+
+    @property
+    def type(self) -> TensorType:
+        return NUMBER if self.numeric else TEXT
+
+    def prepare(self, cells: Value) -> Value:
+        return text.position_in(self.values, cells)
+
+    def encode(self, positions: Value) -> Value:
+        return _one_hot(positions, len(self.values))
+
+    def describe(self) -> str:
+        names = [value or "(missing)" for value in self.values]
+        return f"category, one-hot of {len(names):,}: {listing(names, 4)}"
+
+
+@dataclass(frozen=True)
+class HashedCategory:
+    kind: ClassVar[str] = "hashed category"
+    type: ClassVar[TensorType] = TEXT
+    column: str
+    buckets: int
+
+    def prepare(self, cells: Value) -> Value:
+        return ops.string_hash(cells, self.buckets)
+
+    def encode(self, buckets: Value) -> Value:
+        return _one_hot(buckets, self.buckets)
+
+    def describe(self) -> str:
+        return f"category, hashed into {self.buckets:,} buckets"
+
+
+@dataclass(frozen=True)
+class Words:
+    kind: ClassVar[str] = "text"
+    type: ClassVar[TensorType] = TEXT
+    column: str
+    buckets: int = 4096
+
+    def prepare(self, cells: Value) -> Value:
+        return text.bag_of_words(cells, self.buckets)
+
+    def encode(self, counts: Value) -> Value:
+        return counts
+
+    def describe(self) -> str:
+        return f"text, a bag of words hashed into {self.buckets:,} buckets"
+
+
+@dataclass(frozen=True)
+class Characters:
+    """The end of a text, as a one-hot row for each byte. Padding is all zeros."""
+
+    kind: ClassVar[str] = "characters"
+    type: ClassVar[TensorType] = TEXT
+    column: str
+    length: int = 80
+
+    def prepare(self, cells: Value) -> Value:
+        return text.last_bytes(cells, length=self.length)
+
+    def encode(self, ids: Value) -> Value:
+        return _one_hot(ids - 1, text.BYTES - 1)
+
+    def describe(self) -> str:
+        return f"characters, the last {self.length} one-hot"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Bytes are divided by 255, and other arrays left alone. With `gaps`, NaN becomes 0."""
+
+    kind: ClassVar[str] = "array"
+    column: str
+    shape: tuple[int, ...]
+    uint8: bool
+    gaps: bool = False
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(np.uint8 if self.uint8 else np.float32, self.shape)
+
+    def prepare(self, cells: Value) -> Value:
+        return ops.cast(cells, self.type.dtype)
+
+    def encode(self, x: Value) -> Value:
+        if self.uint8:
+            return x / 255
+        return ops.where(ops.isfinite(x), x, 0) if self.gaps else x
+
+    def describe(self) -> str:
+        treatment = "divided by 255" if self.uint8 else "0 for NaN" if self.gaps else "as it is"
+        return f"array {self.type}, {treatment}"
+
+
+Encoding: TypeAlias = Number | Category | HashedCategory | Words | Characters | Tensor
+
+
+def _one_hot(positions: Value, depth: int) -> Any:
+    """Unlike `ops.one_hot`, it gives zeros for a position out of range."""
+    every = np.arange(depth, dtype=np.int32)
+    return ops.cast(ops.equal(ops.expand_dims(positions, -1), every), np.float32)

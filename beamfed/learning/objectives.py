@@ -1,0 +1,190 @@
+"""What a model is asked to predict: its loss, its metrics and its predictions.
+
+Metrics come from `totals`, which are sums, so they add up over batches and over clients. The
+`detailed` ones are for `evaluate`, and a training run spares their cost.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, TypeAlias
+
+import numpy as np
+
+from beamfed.data.names import listing
+from beamfed.graph import ops
+from beamfed.graph.core import Value
+from beamfed.graph.types import TensorType
+from beamfed.learning import text
+from beamfed.learning.encodings import NUMBER, TEXT
+
+Totals: TypeAlias = Mapping[str, Value]
+
+
+@dataclass(frozen=True)
+class Classification:
+    """A row whose label is not known counts as wrong, and adds nothing to the loss."""
+
+    kind: ClassVar[str] = "classification"
+    metric: ClassVar[str] = "accuracy"
+    column: str
+    classes: tuple[str, ...]
+    cells: str = "text"  # or "number", or "boolean"
+    absent: tuple[str, ...] = ()  # numbers that keep their place among the classes, with no rows
+    # Whether every training row is known to have one of the classes.
+    complete: bool = field(default=False, compare=False, metadata={"saved": False})
+
+    @property
+    def type(self) -> TensorType:
+        return TEXT if self.cells == "text" else NUMBER
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes)
+
+    def loss(self, logits: Value, cells: Value) -> Value:
+        numbered = self.cells != "text" and self.classes == tuple(map(str, range(self.outputs)))
+        if self.complete and numbered:
+            return ops.softmax_cross_entropy(logits, ops.cast(cells, np.int32)).mean()
+        return _known_losses(logits, self._positions(cells)).mean()
+
+    def totals(self, logits: Value, cells: Value, detailed: bool) -> Totals:
+        labels, chosen = self._positions(cells), logits.argmax(-1)
+        found = {
+            "examples": ops.size(labels),
+            "known": (labels >= 0).sum(),
+            "loss": _known_losses(logits, labels).sum(),
+            "right": (chosen == labels).sum(),
+        }
+        if detailed:
+            every = np.arange(self.outputs, dtype=np.int32)
+            actual, predicted = labels[:, None] == every, chosen[:, None] == every
+            by_class = {"actual": actual, "predicted": predicted, "hits": actual & predicted}
+            found |= {name: rows.sum(0) for name, rows in by_class.items()}
+        return found
+
+    def metrics(self, totals: Totals) -> Totals:
+        return {
+            "loss": totals["loss"] / totals["known"],
+            "accuracy": totals["right"] / totals["examples"],
+        }
+
+    def details(self, totals: Totals) -> Totals:
+        actual, hits = totals["actual"], totals["hits"]
+        both = actual + totals["predicted"]
+        return {
+            "balanced_accuracy": (hits / ops.maximum(actual, 1)).sum() / (actual > 0).sum(),
+            "macro_f1": (2 * hits / ops.maximum(both, 1)).sum() / (both > 0).sum(),
+            "unseen_labels": ops.cast(totals["examples"] - totals["known"], np.int64),
+        }
+
+    def predictions(self, logits: Value) -> dict[str, Value]:
+        return {"probabilities": ops.softmax(logits)}
+
+    def describe(self) -> str:
+        return f"label: classification, {self.outputs:,} classes: {listing(self.classes, 5)}"
+
+    def _positions(self, cells: Value) -> Value:
+        # No row has an empty label, so nothing matches in the place of an absent class.
+        return text.position_in(["" if c in self.absent else c for c in self.classes], cells)
+
+
+@dataclass(frozen=True)
+class Regression:
+    """The model predicts the standardized label, and the loss is half its squared error."""
+
+    kind: ClassVar[str] = "regression"
+    metric: ClassVar[str] = "rmse"
+    type: ClassVar[TensorType] = NUMBER
+    outputs: ClassVar[int] = 1
+    column: str
+    mean: float
+    deviation: float
+    date: bool = False
+
+    def loss(self, output: Value, cells: Value) -> Value:
+        errors = ops.reshape(output, (-1,)) - ops.cast(self._standardized(cells), np.float32)
+        return ops.square(errors).mean() / 2
+
+    def totals(self, output: Value, cells: Value, detailed: bool) -> Totals:
+        labels = self._standardized(cells)
+        errors = ops.cast(ops.reshape(output, (-1,)), np.float64) - labels
+        found = {"examples": ops.size(labels), "squared": ops.square(errors).sum()}
+        if detailed:
+            terms = {"absolute": ops.abs(errors), "labels": labels, "squares": ops.square(labels)}
+            found |= {name: rows.sum() for name, rows in terms.items()}
+        return found
+
+    def metrics(self, totals: Totals) -> Totals:
+        squared = totals["squared"] / totals["examples"]
+        return {"loss": squared / 2, "rmse": ops.sqrt(squared) * self.deviation}
+
+    def details(self, totals: Totals) -> Totals:
+        scatter = totals["squares"] - ops.square(totals["labels"]) / totals["examples"]
+        return {
+            "mae": totals["absolute"] / totals["examples"] * self.deviation,
+            "r2": 1 - totals["squared"] / scatter,
+        }
+
+    def predictions(self, output: Value) -> dict[str, Value]:
+        return {"prediction": ops.reshape(output, (-1,)) * self.deviation + self.mean}
+
+    def describe(self) -> str:
+        return f"label: regression, mean {self.mean:.4g}, deviation {self.deviation:.4g}"
+
+    def _standardized(self, cells: Value) -> Value:
+        return (ops.cast(cells, np.float64) - self.mean) / self.deviation
+
+
+@dataclass(frozen=True)
+class NextCharacter:
+    """Each UTF-8 byte of a text from those before it. No alphabet is taken from the data.
+
+    The model gets int32 [texts, steps], and gives [texts, steps, 256]. An example is one byte.
+    """
+
+    kind: ClassVar[str] = "next character"
+    metric: ClassVar[str] = "accuracy"
+    type: ClassVar[TensorType] = TEXT
+    outputs: ClassVar[int] = text.BYTES
+    column: str
+    length: int = 80  # a longer text is cut into pieces of so many steps
+
+    def context(self, cells: Value) -> Value:
+        return text.byte_windows(cells, length=self.length)[:, :-1]
+
+    def loss(self, logits: Value, cells: Value) -> Value:
+        totals = self.totals(logits, cells, detailed=False)
+        return totals["loss"] / ops.cast(ops.maximum(totals["examples"], 1), np.float32)
+
+    def totals(self, logits: Value, cells: Value, detailed: bool) -> Totals:
+        following = text.byte_windows(cells, length=self.length)[:, 1:]
+        labels = ops.where(following > 0, following, -1)
+        return {
+            "examples": (labels >= 0).sum(),
+            "loss": _known_losses(logits, labels).sum(),
+            "right": (logits.argmax(-1) == labels).sum(),
+        }
+
+    def metrics(self, totals: Totals) -> Totals:
+        return {
+            "loss": totals["loss"] / totals["examples"],
+            "accuracy": totals["right"] / totals["examples"],
+        }
+
+    def details(self, totals: Totals) -> Totals:
+        loss = self.metrics(totals)["loss"]
+        return {"perplexity": ops.exp(loss), "bits_per_character": loss / math.log(2)}
+
+    def predictions(self, logits: Value) -> dict[str, Value]:
+        return {"probabilities": ops.softmax(logits)}
+
+    def describe(self) -> str:
+        return "characters, each predicted from those before it"
+
+
+Objective: TypeAlias = Classification | Regression | NextCharacter
+
+
+def _known_losses(logits: Value, labels: Value) -> Value:
+    return ops.where(labels >= 0, ops.softmax_cross_entropy(logits, ops.maximum(labels, 0)), 0)
