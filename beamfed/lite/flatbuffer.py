@@ -78,7 +78,7 @@ def parse(content: bytes, path: str) -> ModelFile:
     """The file's main graph. Time and memory are bounded by the file's size."""
     if content[4:8] != IDENTIFIER:
         raise InputError(f"{path} is not a model: it is neither a .tflite file nor a saved .npz.")
-    with refusing_damage(path):
+    with refusing_damage(path), np.errstate(all="ignore"):
         try:
             return _Parser(content).model_file()
         except struct.error:

@@ -4,6 +4,7 @@ The graph is traced for given input shapes. What the file computes about shapes 
 constants, and a resized input is simply traced again.
 """
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -150,6 +151,7 @@ def _is_weight(file: ModelFile, number: int) -> bool:
     return number >= 0 and tensor.value is not None and is_real and tensor.shape != ()
 
 
+@np.errstate(all="ignore")
 def _constants(file: ModelFile) -> dict[int, Array]:
     return {
         number: quantization.dequantize(t.value, t) if t.grid else quantization.rounded(t.value, t)
@@ -167,9 +169,7 @@ def _apply(
     if op.name == "CAST":  # It converts the stored integers, whatever they stand for.
         given = [quantization.quantize(given[0], file.tensors[op.inputs[0]])]
     present = [value for value in given if value is not None]
-    declared = [math.prod(file.tensors[i].shape) for i in (*op.inputs, *op.outputs) if i != -1]
-    limit = _SPARE_FACTOR * max(declared) + _SPARE_ELEMENTS if bounded else math.inf
-    node = Node(op, given, limit)
+    node = Node(op, given, _most_elements(file, *op.inputs, *op.outputs) if bounded else math.inf)
 
     def compute(*leaves: Value) -> list[Value]:
         remaining = iter(leaves)
@@ -189,7 +189,17 @@ def _apply(
     for inner in function.operations:
         for output in inner.outputs:
             node.reserve(tensor_within(output.type).size or 0)
+    for number, result in zip(op.outputs, function.results, strict=True):
+        declared = file.tensors[number].signature
+        if bounded and declared and None not in declared[1:]:
+            own = dataclasses.replace(node, most_elements=_most_elements(file, number))
+            own.reserve(tensor_within(result.type).size or 0)
     return function.inline(*present)
+
+
+def _most_elements(file: ModelFile, *numbers: int) -> int:
+    declared = max(math.prod(file.tensors[number].shape) for number in numbers if number != -1)
+    return _SPARE_FACTOR * declared + _SPARE_ELEMENTS
 
 
 def _describe_node(file: ModelFile, position: int) -> str:

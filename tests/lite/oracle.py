@@ -18,6 +18,11 @@ def run_litert(path, *arrays, kernels="AUTO"):
     return [interpreter.get_tensor(d["index"]) for d in interpreter.get_output_details()]
 
 
+def is_float_model(path):
+    """Of the third-party models, by name."""
+    return not any(word in path.name for word in ("quant", "int8", "a8w8", "custom"))
+
+
 def random_inputs(interpreter, rng):
     def values(tensor):
         if tensor.dtype.kind == "f":

@@ -71,6 +71,13 @@ def test_mutated_files(path):
     assert outcomes.count(ErrorCode.FAILED_TO_LOAD_MODEL) > 15
 
 
+def test_an_input_far_larger_than_the_tensors_after_it(tmp_path):
+    tensors = [tensor("x", np.float32, (1, 2**28 + 10)), tensor("y", np.float32, (1, 10))]
+    path = write_model(tmp_path / "model.tflite", tensors, [("TANH", (0,), (1,))])
+    with little_memory():
+        assert outcome(path) is ErrorCode.FAILED_TO_LOAD_MODEL
+
+
 HUGE = 2**30
 WINDOW = {"FilterHeight": HUGE, "FilterWidth": 1, "StrideH": 1, "StrideW": 1}
 

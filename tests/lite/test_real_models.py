@@ -5,7 +5,7 @@ import pytest
 
 from beamfed.interop.model_files import load_model
 from beamfed.lite import Interpreter
-from tests.lite.oracle import as_input, random_inputs, run_litert
+from tests.lite.oracle import as_input, is_float_model, random_inputs, run_litert
 
 
 @pytest.fixture(scope="module")
@@ -14,12 +14,7 @@ def images(test_data):
 
 
 def test_every_float_model_matches(test_data):
-    others = ("quant", "int8", "a8w8", "custom")
-    paths = [
-        path
-        for path in sorted((test_data / "tflite").rglob("*.*"))
-        if not any(word in path.name for word in others)
-    ]
+    paths = list(filter(is_float_model, sorted((test_data / "tflite").rglob("*.*"))))
     assert len(paths) >= 32
     for path in paths:
         interpreter = Interpreter(path)
