@@ -34,6 +34,7 @@ from beamfed.federated.placed import federated_value as federated_value
 from beamfed.federated.placed import federated_zip as federated_zip
 from beamfed.federated.rounds import FederatedComputation as FederatedComputation
 from beamfed.federated.rounds import Process as Process
+from beamfed.federated.rounds import process as process
 from beamfed.federated.sequences import sequence_map as sequence_map
 from beamfed.federated.sequences import sequence_reduce as sequence_reduce
 from beamfed.federated.sequences import sequence_sum as sequence_sum

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from beamfed.federated import nodes
+from beamfed.federated.computation import Computation, spread
 from beamfed.federated.placed import (
     Placed,
     federated_broadcast,
@@ -17,9 +18,18 @@ from beamfed.graph import ops, tracing, tree
 from beamfed.graph.core import Value
 from beamfed.graph.locations import at_user_line
 from beamfed.graph.ops import rules
-from beamfed.graph.ops.loops import _settled_carry
+from beamfed.graph.ops.loops import settled_carry
 from beamfed.graph.ops.reductions import extreme
-from beamfed.graph.types import CLIENTS, SERVER, FederatedType, TensorType, Type, leaf_types
+from beamfed.graph.types import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    StructType,
+    TensorType,
+    Type,
+    leaf_types,
+    tensor_within,
+)
 
 _WIDE_FLOATS_UP_TO = 1024  # elements; statistics are summed in float64, and models as they are
 _INT64_MAX = np.iinfo(np.int64).max
@@ -52,14 +62,7 @@ def _aggregate(
 ) -> Placed:
     if any(isinstance(leaf, Placed) for leaf in tree.leaves(zero)):
         raise TypeError(at_user_line(f"The zero must be unplaced, not {tracing.type_of(zero)}."))
-    declared = getattr(getattr(accumulate, "type_signature", None), "parameter", None)
-    total: Type = (
-        declared[0]
-        if declared is not None
-        else _settled_carry(
-            lambda a, x: (accumulate(a, x), ()), zero, placed.type_signature.member
-        )[0]
-    )
+    total = _accumulator_type(accumulate, zero, placed.type_signature.member)
 
     def returning_total(function: Callable[..., Any], what: str) -> Callable[..., Any]:
         return lambda a, b: tracing.flatten_as(function(a, b), total, f"The result of {what}")
@@ -69,7 +72,7 @@ def _aggregate(
             returning_total(accumulate, "accumulate"), total, placed.type_signature.member
         ),
         "merge": tracing.trace(returning_total(merge, "merge"), total, total),
-        "report": tracing.trace(report, total),
+        "report": tracing.trace(lambda value: spread(report, value), total),
     }
     for part, traced in parts.items():
         for captured in traced.captures:
@@ -81,6 +84,16 @@ def _aggregate(
     start = tracing.flatten_as(zero, total, "The zero")
     results = nodes.AGGREGATE(*start, *placed._outputs, name=name, **functions, **attrs)
     return Placed(FederatedType(parts["report"].result, SERVER), results)
+
+
+def _accumulator_type(accumulate: Callable[[Any, Any], Any], zero: Any, member: Type) -> Type:
+    if not isinstance(accumulate, Computation):
+        return settled_carry(lambda total, x: (accumulate(total, x), ()), zero, member)[0]
+    declared = accumulate.type_signature.parameter
+    if not isinstance(declared, StructType) or len(declared) != 2:
+        takes = f"accumulate takes the accumulator and {member}"
+        raise TypeError(at_user_line(f"{takes}, but is {accumulate.type_signature}."))
+    return declared[0]
 
 
 def _tensors(placed: Placed, kinds: str, intrinsic: str) -> list[TensorType]:
@@ -115,7 +128,7 @@ def _leafwise(
         ]
 
     def finish(totals: list[Value]) -> Any:
-        return tracing.wrap(member, map(report, totals, leaf_types(member)))  # type: ignore[arg-type]
+        return tracing.wrap(member, map(report, totals, map(tensor_within, leaf_types(member))))
 
     return _aggregate(name, placed, zero, merge, merge, finish, **attrs)
 
@@ -278,6 +291,9 @@ def _with_bounds(function: Callable[..., Any], placed: Placed, bound: Any, name:
             )
         if not tree.is_container(bounds):
             bounds = tree.map_structure(lambda _: bounds, value)
+        elif not tree.is_container(value) or len(tree.leaves(bounds)) != len(tree.leaves(value)):
+            kinds = f"{tracing.type_of(value)}, not {tracing.type_of(bounds)}"
+            raise TypeError(at_user_line(f"The bound of {name} is one integer or like {kinds}."))
         return tree.map_structure(lambda x, b: function(x, ops.cast(b, np.int64)), value, bounds)
 
     mapped: Placed = federated_map(apply, (placed, bound))

@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from beamfed.errors import check_format_version
 from beamfed.federated import nodes
@@ -12,6 +12,7 @@ from beamfed.graph import serialization, tracing, tree
 from beamfed.graph.core import Output, current_graph
 from beamfed.graph.function import Function
 from beamfed.graph.locations import at_user_line
+from beamfed.graph.registry import is_extension
 from beamfed.graph.tree import Struct
 from beamfed.graph.types import FunctionType, StructType, Type, leaf_types, to_type
 from beamfed.protos import graph_pb2
@@ -20,35 +21,52 @@ from beamfed.protos import graph_pb2
 class Computation:
     """Inside another computation, a call adds its nodes there. Elsewhere the context runs it."""
 
-    def __init__(self, function: Function, type_signature: FunctionType, name: str) -> None:
+    def __init__(
+        self,
+        function: Function,
+        type_signature: FunctionType,
+        name: str,
+        keywords: Sequence[str] = (),
+    ) -> None:
+        """`keywords` name the Python function's parameters, which its type may not."""
         self.function, self.type_signature, self.name = function, type_signature, name
+        self._keywords = tuple(keywords)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         packed = Struct([*((None, value) for value in args), *kwargs.items()])
         if current_graph() is None:
             return context_stack().current.invoke(self, packed)
-        leaves = self.bind(packed, self._traced_leaves)
+        leaves = self._traced_leaves(self.bind(packed))
         return tracing.wrap(self.type_signature.result, iter(self.function.inline(*leaves)))
 
-    def bind(self, arguments: Struct, convert: Callable[[Any, Type], list[Any]]) -> list[Any]:
-        """The leaves of a call's arguments. Several arguments may also come as one structure."""
-        parameter, fields = self.type_signature.parameter, tree.fields_of(arguments)
-        if parameter is None:
-            if fields:
-                raise TypeError(at_user_line(f"{self.name} takes no arguments."))
-            return []
-        is_struct = isinstance(parameter, StructType)
-        if len(fields) == 1 and not (is_struct and fields[0][0] in getattr(parameter, "names", ())):
-            return convert(fields[0][1], parameter)
-        if not isinstance(parameter, StructType) or tree.align(arguments, parameter.names) is None:
-            given = ", ".join(name or "_" for name, _ in fields)
-            raise TypeError(
-                at_user_line(f"{self.name} takes {parameter}, not the arguments ({given}).")
-            )
-        return convert(arguments, parameter)
+    def bind(self, arguments: Struct) -> Any:
+        """A call's arguments as one value of the parameter's type; None if there is no parameter.
 
-    def _traced_leaves(self, value: Any, expected: Type) -> list[Any]:
-        return tracing.flatten_as(value, expected, f"The argument of {self.name}")
+        Several arguments may also come as one structure.
+        """
+        parameter = self.type_signature.parameter
+        names = [name for name, _ in tree.fields_of(arguments)]
+        if parameter is None and not names:
+            return None
+        if parameter is not None:
+            if any(names) and (ordered := tree.align(arguments, self._keywords)) is not None:
+                return ordered[0] if len(ordered) == 1 else tuple(ordered)
+            if names == [None]:
+                return arguments[0]
+        if (
+            isinstance(parameter, StructType)
+            and set(names) <= {None, *parameter.names}
+            and tree.align(arguments, parameter.names) is not None
+        ):
+            return arguments
+        wanted = "no arguments" if parameter is None else parameter
+        given = ", ".join(name or "_" for name in names)
+        raise TypeError(at_user_line(f"{self.name} takes {wanted}, but was called with ({given})."))
+
+    def _traced_leaves(self, argument: Any) -> list[Any]:
+        if (parameter := self.type_signature.parameter) is None:
+            return []
+        return tracing.flatten_as(argument, parameter, f"The argument of {self.name}")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Computation) and self._identity() == other._identity()
@@ -63,11 +81,11 @@ class Computation:
         return f"<computation {self.name}: {self.type_signature}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from beamfed.graph.registry import is_extension
-
         # The ops come first, since unpickling one registers it.
         extensions = {op.definition for op in self.function.walk() if is_extension(op.definition)}
-        return _unpickle, (list(extensions), encode_computation(self).SerializeToString())
+        content = encode_computation(self).SerializeToString()
+        # Unlike its protobuf form, the signature keeps the user's container classes.
+        return _unpickle, (list(extensions), content, self.type_signature, self._keywords)
 
 
 def encode_computation(comp: Computation) -> graph_pb2.Computation:
@@ -93,8 +111,11 @@ def decode_computation(
         return Computation(serialization.decode_function(message.function), signature, message.name)
 
 
-def _unpickle(_extensions: object, content: bytes) -> Computation:
-    return decode_computation(graph_pb2.Computation.FromString(content))
+def _unpickle(
+    _extensions: object, content: bytes, signature: FunctionType, keywords: Sequence[str]
+) -> Computation:
+    decoded = decode_computation(graph_pb2.Computation.FromString(content))
+    return Computation(decoded.function, signature, decoded.name, keywords)
 
 
 class PolymorphicComputation:
@@ -104,12 +125,23 @@ class PolymorphicComputation:
         functools.update_wrapper(self, function)
         self._function, self._federated = function, federated
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if current_graph() is not None:
             return self._function(*args, **kwargs)
-        bound = inspect.signature(self._function).bind(*args, **kwargs).args
-        types = [tracing.type_of(value) for value in bound]
-        return _trace(self._function, types, self._federated)(*bound)
+
+        def called(arguments: Any) -> Any:
+            return self._function(*arguments[0], **arguments[1])
+
+        called.__name__ = _name_of(self._function)
+        return _trace(called, [tracing.type_of((args, kwargs))], self._federated)((args, kwargs))
+
+    @property
+    def type_signature(self) -> FunctionType:
+        name = _name_of(self._function)
+        raise AttributeError(f"{name} has no one type. Give its decorator the parameters' types.")
+
+    def __repr__(self) -> str:
+        return f"<computation {_name_of(self._function)}, with no declared types>"
 
 
 def tensor_computation(*args: Any) -> Any:
@@ -129,71 +161,86 @@ def _decorate(args: tuple[Any, ...], federated: bool) -> Any:
     if not args or not callable(args[0]) or isinstance(args[0], type):
         return lambda function: _decorate((function, *args), federated)
     function, *types = args
-    if not types and required_parameters(function) != []:
+    if not types and _parameters(function) != _Parameters((), 0, False):
         return PolymorphicComputation(function, federated)
     return _trace(function, [to_type(spec) for spec in types], federated)
 
 
-def required_parameters(function: Callable[..., Any]) -> list[str] | None:
-    """The names of the positional parameters with no default; None if there can be any number."""
+class _Parameters(NamedTuple):
+    """Those of a Python function that can be given by position."""
+
+    names: tuple[str, ...]
+    required: int
+    variadic: bool
+
+    def take(self, count: int) -> bool:
+        return self.required <= count and (self.variadic or count <= len(self.names))
+
+
+def _parameters(function: Callable[..., Any]) -> _Parameters:
+    if isinstance(function, Computation):
+        count = int(function.type_signature.parameter is not None)
+        return _Parameters(("argument",) * count, count, False)
     try:
-        parameters = inspect.signature(function).parameters.values()
+        found = inspect.signature(function).parameters.values()
     except ValueError:
-        return None
-    if any(p.kind is p.VAR_POSITIONAL for p in parameters):
-        return None
-    return [
-        p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty
-    ]
+        return _Parameters((), 0, True)
+    positional = [p for p in found if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return _Parameters(
+        tuple(p.name for p in positional),
+        sum(p.default is p.empty for p in positional),
+        any(p.kind is p.VAR_POSITIONAL for p in found),
+    )
 
 
 def spread(function: Callable[..., Any], argument: Any) -> Any:
-    """Calls a function on one value, which is unpacked if the function has several parameters."""
-    names = None if isinstance(function, Computation) else required_parameters(function)
-    variadic = names is None and not isinstance(function, Computation)
-    if tree.is_container(argument) and (variadic or len(names or ()) > 1):
-        by_name = tree.align(argument, names or ())
-        items = by_name or [item for _, item in tree.fields_of(argument)]
-        if names is None or len(items) == len(names):
-            return function(*items)
-    if len(names or ()) > 1:
-        found = tracing.type_of(argument)
-        raise TypeError(
-            at_user_line(f"The function takes ({', '.join(names or ())}), but gets {found}.")
-        )
+    """Calls a function on one value, which is unpacked if the function needs several."""
+    if not callable(function):
+        raise TypeError(at_user_line(f"Expected a function as first argument, got {function!r}."))
+    wanted = _parameters(function)
+    if tree.is_container(argument) and (wanted.variadic or wanted.required > 1):
+        items = [item for _, item in tree.fields_of(argument)]
+        if wanted.take(len(items)):
+            return function(*(tree.align(argument, wanted.names[: len(items)]) or items))
+    if not wanted.take(1):
+        takes = f"{_name_of(function)} takes ({', '.join(wanted.names)})"
+        raise TypeError(at_user_line(f"{takes}, but gets {tracing.type_of(argument)}."))
     return function(argument)
 
 
+def _name_of(function: Callable[..., Any]) -> str:
+    return str(getattr(function, "__name__", getattr(function, "name", "computation")))
+
+
 def _trace(function: Callable[..., Any], types: list[Type], federated: bool) -> Computation:
-    name = getattr(function, "__name__", "computation")
-    names = required_parameters(function)
-    parameter: Type | None = types[0] if types else None
+    name, wanted = _name_of(function), _parameters(function)
+    keywords = wanted.names[: max(len(types), wanted.required)]
+    parameter = types[0] if types else None
     if len(types) == 1:
-        traced = tracing.trace(lambda value: spread(function, value), *types)
-    else:
-        if names is not None and len(names) > len(types):
-            raise TypeError(
-                at_user_line(f"{name} has {len(names)} parameters and {len(types)} types.")
-            )
+        body = functools.partial(spread, function)
+        traced = tracing.trace(functools.update_wrapper(body, function, updated=()), *types)
+    elif wanted.take(len(types)):
         traced = tracing.trace(function, *types)
-        labels = names if names is not None and len(names) == len(types) else [None] * len(types)
+        labels = keywords if len(keywords) == len(types) else [None] * len(types)
         parameter = StructType(list(zip(labels, types, strict=True))) if types else None
+    else:
+        takes = f"{name} takes ({', '.join(wanted.names)})"
+        raise TypeError(at_user_line(f"{takes}, but has the types {StructType(types)}."))
     signature = FunctionType(parameter, traced.result)
     _check_level(name, signature, traced, federated)
     if traced.captures:
-        return _Closure(traced, signature, name)
-    return Computation(traced.function, signature, name)
+        return _Closure(traced, signature, name, keywords)
+    comp = Computation(traced.function, signature, name, keywords)
+    comp.__doc__ = function.__doc__
+    return comp
 
 
 def _check_level(
     name: str, signature: FunctionType, traced: tracing.Traced, federated: bool
 ) -> None:
     function = traced.function
-    placed = [
-        t
-        for t in (*leaf_types(signature.parameter), *function.result_types)
-        if nodes.placement_of(t)
-    ]
+    leaves = (*leaf_types(signature.parameter), *function.result_types)
+    placed = [leaf for leaf in leaves if nodes.placement_of(leaf)]
     if placed and not federated:
         advice = "Use bf.federated_computation, or apply it with bf.federated_map."
         raise TypeError(
@@ -209,11 +256,14 @@ def _check_level(
 class _Closure(Computation):
     """A computation defined inside another, whose values it uses. It can be called only there."""
 
-    def __init__(self, traced: tracing.Traced, signature: FunctionType, name: str) -> None:
-        super().__init__(traced.function, signature, name)
+    def __init__(self, traced: tracing.Traced, *details: Any) -> None:
+        super().__init__(traced.function, *details)
         self._captures: tuple[Output, ...] = traced.captures
 
-    def bind(self, arguments: Struct, convert: Callable[[Any, Type], list[Any]]) -> list[Any]:
+    def bind(self, arguments: Struct) -> Any:
         if current_graph() is None:
             raise TypeError(at_user_line(f"{self.name} uses values of the computation around it."))
-        return [*super().bind(arguments, convert), *self._captures]
+        return super().bind(arguments)
+
+    def _traced_leaves(self, argument: Any) -> list[Any]:
+        return [*super()._traced_leaves(argument), *self._captures]

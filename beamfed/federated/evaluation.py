@@ -3,11 +3,13 @@
 It shares nothing with the split into forms, so tests use it as their reference.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from beamfed.backends import Compiled, compile_function
+from beamfed.backends.failures import KernelError
 from beamfed.federated import nodes, values
 from beamfed.federated.computation import Computation
 from beamfed.federated.contexts import FederatedContext
@@ -16,22 +18,20 @@ from beamfed.graph.function import Function, copy_node
 from beamfed.graph.scope import current_scope, scoped
 from beamfed.graph.tracing import trace_flat
 from beamfed.graph.tree import Struct
-from beamfed.graph.types import SERVER, StructType, Type, leaf_types
+from beamfed.graph.types import SERVER, leaf_types
 
 
 class InProcessContext(FederatedContext):
     def invoke(self, comp: Computation, arg: Struct) -> Any:
-        leaves = comp.bind(arg, values.to_leaves)
-        clients = values.count_clients(comp.function.parameter_types, leaves)
-        if clients is None:
-            clients = _clients_without_data(comp, arg)
+        parts = values.pieces(comp.bind(arg), comp.type_signature.parameter)
+        leaves, clients = values.argument_leaves(parts)
         results = evaluate(comp.function, leaves, clients)
         # A zip of a broadcast value with others promises an entry for each client.
         promised = leaf_types(comp.type_signature.result)
         for i, (leaf, actual) in enumerate(zip(promised, comp.function.result_types, strict=True)):
             if values.holds_each_client(leaf) and not values.holds_each_client(actual):
                 results[i] = [results[i]] * (clients or 0)
-        return values.from_leaves(comp.type_signature.result, iter(results))
+        return values.from_leaves(comp.type_signature.result, iter(results), clients or 0)
 
 
 IN_PROCESS = InProcessContext()
@@ -41,18 +41,6 @@ def evaluate(function: Function, leaves: Sequence[Any], clients: int | None = No
     if all(op.definition.kernel is not None for op in function.operations):
         return _compiled(function)(*leaves)
     return function.interpret(leaves, functools.partial(_step, clients))
-
-
-def _clients_without_data(comp: Computation, arg: Struct) -> int | None:
-    """The length of an argument like `{<>}@CLIENTS`, which has no leaves to count."""
-
-    def counts(value: Any, whole: Type) -> list[Any]:
-        if isinstance(whole, StructType):
-            pairs = zip(values.fields_in_order(value, whole), whole, strict=True)
-            return [count for item, member in pairs for count in counts(item, member)]
-        return [len(value)] if values.holds_each_client(whole) else []
-
-    return next(iter(comp.bind(arg, counts)), None)
 
 
 @functools.lru_cache(maxsize=256)
@@ -78,18 +66,32 @@ def _step(clients: int | None, op: Operation, inputs: list[Any]) -> Sequence[Any
         return _aggregate(op, inputs[: len(op.attrs["report"].parameters)], rows)
     function, results = _compiled(op.attrs["function"]), []
     for client, row in enumerate(rows):
-        with scoped(current_scope().at(str(client))):
+        with _at_client(client):
             results.append(function(*row))
     return [[result[i] for result in results] for i in range(op.num_outputs)]
 
 
 def _aggregate(op: Operation, zero: list[Any], rows: list[list[Any]]) -> list[Any]:
     accumulate, merge, report = (_compiled(op.attrs[k]) for k in ("accumulate", "merge", "report"))
-    # Two halves, so that a wrong `merge` shows here as it would on Beam.
-    halves = []
-    for part in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
+
+    def fold(clients: range) -> list[Any]:
         total = zero
-        for row in part:
-            total = accumulate(*total, *row[len(zero) :])
-        halves += [total] if part else []
-    return report(*(merge(*halves[0], *halves[1]) if len(halves) == 2 else [*halves, zero][0]))
+        for client in clients:
+            with _at_client(client):
+                total = accumulate(*total, *rows[client][len(zero) :])
+        return total
+
+    if len(rows) < 2:
+        return report(*fold(range(len(rows))))
+    # Two halves, so that a wrong `merge` shows here as it would on Beam.
+    half = len(rows) // 2
+    return report(*merge(*fold(range(half)), *fold(range(half, len(rows)))))
+
+
+@contextlib.contextmanager
+def _at_client(number: int) -> Iterator[None]:
+    try:
+        with scoped(current_scope().at(str(number))):
+            yield
+    except KernelError as error:
+        raise KernelError(f"client '{number}', {error}") from None

@@ -3,16 +3,19 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from beamfed.errors import suggest
 from beamfed.federated import nodes
 from beamfed.federated.computation import spread
 from beamfed.graph import ops, tracing, tree
 from beamfed.graph.locations import at_user_line
 from beamfed.graph.operators import ArrayMethods
+from beamfed.graph.ops.loops import Rows
 from beamfed.graph.types import (
     CLIENTS,
     SERVER,
     FederatedType,
     Placement,
+    SequenceType,
     StructType,
     Type,
 )
@@ -21,7 +24,8 @@ from beamfed.graph.types import (
 class Placed(tracing.Composite, ArrayMethods, wraps=FederatedType):
     """A placed structure gives its fields by `.name`, `[key]` and unpacking.
 
-    Operators work on values of one placement, leaf by leaf.
+    Operators work on values of one placement, leaf by leaf, and a placed sequence has the
+    methods of a sequence, such as `count`.
     """
 
     type_signature: FederatedType
@@ -40,7 +44,7 @@ class Placed(tracing.Composite, ArrayMethods, wraps=FederatedType):
     def __getitem__(self, key: Any) -> Any:
         if isinstance(self.type_signature.member, StructType):
             return self._members()[key]
-        return federated_map(lambda member: member[key], self)
+        return _where_placed(lambda member, at: member[at], (self, key), {})
 
     def __getattribute__(self, name: str) -> Any:
         # A field wins over a method, so that one may be called `sum` or `mean`.
@@ -49,6 +53,16 @@ class Placed(tracing.Composite, ArrayMethods, wraps=FederatedType):
             if isinstance(member, StructType) and name in member.names:
                 return self._members()[name]
         return super().__getattribute__(name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "type_signature":
+            raise AttributeError(name)
+        member = self.type_signature.member
+        if isinstance(member, SequenceType) and hasattr(Rows, name):
+            return lambda *args, **kwargs: _where_placed(getattr(Rows, name), (self, *args), kwargs)
+        known = filter(None, member.names) if isinstance(member, StructType) else ()
+        advice = suggest(name, known) or " Work on what it holds with bf.federated_map."
+        raise AttributeError(at_user_line(f"{self.type_signature} has no '{name}'.{advice}"))
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._members())
@@ -60,28 +74,38 @@ class Placed(tracing.Composite, ArrayMethods, wraps=FederatedType):
         return self._compute("not_equal", self, other)
 
     def _compute(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        def compute(members: Any) -> Any:
-            remaining = iter(members)
-            operands = [next(remaining) if isinstance(a, Placed) else a for a in args]
-            nested = [
-                i
-                for i, a in enumerate(args)
-                if isinstance(a, Placed) and tree.is_container(operands[i])
-            ]
+        structures = [i for i, a in enumerate(args) if _is_structure(a)]
 
+        def compute(*members: Any, **settings: Any) -> Any:
             def on_leaves(*leaves: Any) -> Any:
-                replaced = dict(zip(nested, leaves, strict=True))
-                return getattr(ops, name)(
-                    *(replaced.get(i, x) for i, x in enumerate(operands)), **kwargs
-                )
+                own = dict(zip(structures, leaves, strict=True))
+                operands = (own.get(i, member) for i, member in enumerate(members))
+                return getattr(ops, name)(*operands, **settings)
 
-            return (
-                tree.map_structure(on_leaves, *(operands[i] for i in nested))
-                if nested
-                else on_leaves()
-            )
+            nested = [members[i] for i in structures]
+            if len({len(member) for member in nested}) > 1:
+                kinds = " and ".join(str(args[i].type_signature) for i in structures)
+                raise TypeError(at_user_line(f"The structures differ: {kinds}."))
+            return tree.map_structure(on_leaves, *nested) if nested else on_leaves()
 
-        return federated_map(compute, [a for a in args if isinstance(a, Placed)])
+        return _where_placed(compute, args, kwargs)
+
+
+def _is_structure(value: Any) -> bool:
+    return isinstance(value, Placed) and isinstance(value.type_signature.member, StructType)
+
+
+def _where_placed(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls a function where its placed arguments are, with their members in their place."""
+    leaves = tree.leaves((args, kwargs))
+
+    def call(members: Any) -> Any:
+        remaining = iter(members)
+        own = (next(remaining) if isinstance(leaf, Placed) else leaf for leaf in leaves)
+        positional, named = tree.unflatten((args, kwargs), own)
+        return function(*positional, **named)
+
+    return federated_map(call, [leaf for leaf in leaves if isinstance(leaf, Placed)])
 
 
 def federated_zip(value: Any) -> Any:
@@ -139,6 +163,8 @@ def federated_map(function: Callable[..., Any], value: Any) -> Any:
 
 def federated_eval(function: Callable[[], Any], placement: Placement) -> Any:
     """Runs a function of no arguments at the server, or at each client."""
+    if not callable(function):
+        raise TypeError(at_user_line(f"Expected a function as first argument, got {function!r}."))
     return _mapped(tracing.trace(function), (), placement)
 
 
@@ -149,7 +175,7 @@ def _mapped(traced: tracing.Traced, leaves: tuple[Any, ...], placement: Placemen
             raise TypeError(
                 at_user_line(f"A mapped function cannot use the placed {captured.type}. {advice}")
             )
-    whole = FederatedType(traced.result, placement)
+    whole = _placed_type(traced.result, placement)
     results = nodes.MAP(
         *leaves, *traced.captures, function=traced.function, placement=placement.value
     )
@@ -158,13 +184,17 @@ def _mapped(traced: tracing.Traced, leaves: tuple[Any, ...], placement: Placemen
 
 def federated_value(value: Any, placement: Placement) -> Any:
     """Places an unplaced value: the same at every client, or at the server."""
-    try:
-        whole = FederatedType(tracing.type_of(value), placement, all_equal=True)
-    except TypeError as error:
-        raise TypeError(at_user_line(str(error).partition("\n")[0])) from None
+    whole = _placed_type(tracing.type_of(value), placement, all_equal=True)
     return Placed(
         whole, [nodes.VALUE(leaf, placement=placement.value) for leaf in tracing.flatten(value)]
     )
+
+
+def _placed_type(member: Type, placement: Placement, all_equal: bool = False) -> FederatedType:
+    try:
+        return FederatedType(member, placement, all_equal)
+    except TypeError as error:
+        raise TypeError(at_user_line(str(error))) from None
 
 
 def federated_broadcast(value: Any) -> Any:

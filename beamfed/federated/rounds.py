@@ -2,10 +2,19 @@
 
 import functools
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from beamfed.federated.computation import Computation
+from beamfed.federated.computation import Computation, federated_computation
+from beamfed.federated.placed import (
+    Placed,
+    federated_eval,
+    federated_map,
+    federated_value,
+    placed_at,
+)
 from beamfed.federated.split import split
+from beamfed.graph import tracing, tree
 from beamfed.graph.locations import at_user_line
 from beamfed.graph.types import (
     CLIENTS,
@@ -15,6 +24,7 @@ from beamfed.graph.types import (
     StructType,
     Type,
     is_assignable,
+    type_at_clients,
 )
 
 if TYPE_CHECKING:
@@ -36,30 +46,71 @@ class Process(NamedTuple):
     next: Computation
 
 
+def process(state: Any) -> Callable[[Callable[[Any, Any], Any]], Callable[[Any], Process]]:
+    """Decorates a round, `(state, data) -> (state, output)`, with the state to start from.
+
+    It needs no types. The result makes a `Process` for the type of one client's data, and
+    `bf.run` and `beamfed run` give it that type. `state` may be a function that computes the
+    state at the server.
+    """
+
+    def decorate(one_round: Callable[[Any, Any], Any]) -> Callable[[Any], Process]:
+        @federated_computation
+        def initialize() -> Any:
+            return federated_eval(state if callable(state) else lambda: state, SERVER)
+
+        placed = initialize.type_signature.result
+
+        def conformed(found: Any) -> Any:
+            leaves = tracing.flatten_as(found, placed.member, "The state that a round returns")
+            return tracing.wrap(placed.member, iter(leaves))
+
+        @functools.wraps(one_round)
+        def next_round(state: Any, data: Any) -> Any:
+            found = one_round(state, data)
+            if not isinstance(found, tuple | list) or len(found) != 2:
+                raise TypeError(at_user_line("A round returns a pair: the state and an output."))
+            new, output = map(_at_server, found)
+            return federated_map(conformed, new), output
+
+        return lambda data: Process(
+            initialize, federated_computation(next_round, placed, type_at_clients(data))
+        )
+
+    return decorate
+
+
+def _at_server(value: Any) -> Any:
+    if any(isinstance(leaf, Placed) for leaf in tree.leaves(value)):
+        return placed_at(value, SERVER, "The result of a round")
+    return federated_value(value, SERVER)
+
+
 def round_types(comp: Computation) -> RoundTypes:
-    """Raises `TypeError` unless the computation is a round."""
+    """Raises `TypeError` unless the computation is a round, give or take `federated_zip`."""
     if not isinstance(comp, Computation):
         raise TypeError(
             at_user_line(f"A round is a federated computation with declared types, not {comp!r}.")
         )
+    placements = SERVER, CLIENTS, SERVER, SERVER
+    members = map(member_at, _slots(comp), placements)
+    found = [member for member in members if member is not None]
+    if len(found) != len(placements) or not is_assignable(found[0], found[2]):
+        raise _not_a_round(comp)
+    return RoundTypes(found[0], found[1], found[3])
+
+
+def _slots(comp: Computation) -> list[Type]:
+    """The types of the state, the data, the new state and the output; none if it has others."""
     parameter, result = comp.type_signature.parameter, comp.type_signature.result
-    if (
-        isinstance(parameter, StructType)
-        and isinstance(result, StructType)
-        and len(parameter) == len(result) == 2
-    ):
-        state, data = member_at(parameter[0], SERVER), member_at(parameter[1], CLIENTS)
-        after, output = member_at(result[0], SERVER), member_at(result[1], SERVER)
-        if not (state is None or data is None or after is None or output is None) and is_assignable(
-            state, after
-        ):
-            return RoundTypes(state, data, output)
-    raise TypeError(
-        at_user_line(
-            "A round has the type (<S@SERVER,{D}@CLIENTS> -> <S@SERVER,X@SERVER>), "
-            f"but {comp.name} has {comp.type_signature}."
-        )
-    )
+    if isinstance(parameter, StructType) and isinstance(result, StructType):
+        return [*parameter, *result] if len(parameter) == len(result) == 2 else []
+    return []
+
+
+def _not_a_round(comp: Computation, advice: str = "") -> TypeError:
+    wanted = "A round has the type (<S@SERVER,{D}@CLIENTS> -> <S@SERVER,X@SERVER>)"
+    return TypeError(at_user_line(f"{wanted}, but {comp.name} has {comp.type_signature}.{advice}"))
 
 
 def member_at(whole: Type, placement: Placement) -> Type | None:
@@ -79,10 +130,12 @@ class FederatedComputation(Computation):
 
     def __init__(self, comp: Computation, *, name: str) -> None:
         round_types(comp)
+        if not all(isinstance(slot, FederatedType) for slot in _slots(comp)):
+            raise _not_a_round(comp, " Place each with bf.federated_zip or bf.federated_value.")
         if not re.fullmatch(_NAME, name):
             raise ValueError(f'name must match "{_NAME}"')
         split(comp.function)
-        super().__init__(comp.function, comp.type_signature, name)
+        super().__init__(comp.function, comp.type_signature, name, comp._keywords)
         self.wrapped_computation = comp
 
     @functools.cached_property
@@ -96,6 +149,9 @@ class FederatedComputation(Computation):
         from beamfed.federated.forms import get_distribute_aggregate_form_for_computation
 
         return get_distribute_aggregate_form_for_computation(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(FederatedComputation, name=self.name), (self.wrapped_computation,)
 
     def _identity(self) -> tuple[object, ...]:
         return (*super()._identity(), self.name)

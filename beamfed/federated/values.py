@@ -4,7 +4,8 @@ A tensor is an array. A sequence is one array if its elements have one known sha
 A value at the clients is a list with an entry for each, unless all are equal.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,73 +33,123 @@ def to_leaves(value: Any, whole: Type) -> list[Any]:
                 raise ShapeError(f"Expected {whole}, got {TensorType(array.dtype, array.shape)}.")
             return [array]
         case StructType():
-            items = fields_in_order(value, whole)
-            return [
-                leaf for item, t in zip(items, whole, strict=True) for leaf in to_leaves(item, t)
-            ]
+            leaves = []
+            for label, item, member in _fields(value, whole):
+                with _inside(label):
+                    leaves += to_leaves(item, member)
+            return leaves
         case SequenceType():
             return _sequence_leaves(value, whole.element)
         case FederatedType(all_equal=True):
             return to_leaves(value, whole.member)
         case FederatedType():
-            return _transposed(_listed(value, whole), whole.member)
+            return _transposed(_listed(value, whole), whole.member, "client")
     raise TypeError(f"A {whole} cannot be passed as a value.")
 
 
-def from_leaves(whole: Type, leaves: Iterator[Any]) -> Any:
+def from_leaves(whole: Type, leaves: Iterator[Any], clients: int = 0) -> Any:
+    """`clients` counts the entries of a value like `{<>}@CLIENTS`, which has no leaves."""
     match whole:
         case TensorType():
             return np.array(next(leaves), storage_dtype(whole.dtype))[()]
         case StructType():
-            return tree.build(
-                whole.container, [(n, from_leaves(t, leaves)) for n, t in whole.fields]
-            )
+            fields = [(name, from_leaves(t, leaves, clients)) for name, t in whole.fields]
+            return tree.build(whole.container, fields)
         case FederatedType(all_equal=True):
             return from_leaves(whole.member, leaves)
     assert isinstance(whole, SequenceType | FederatedType)
     inner = whole.element if isinstance(whole, SequenceType) else whole.member
     columns = [next(leaves) for _ in leaf_types(whole)]
-    return [from_leaves(inner, iter(row)) for row in zip(*columns, strict=True)]
+    rows = zip(*columns, strict=True) if columns else [()] * clients * holds_each_client(whole)
+    return [from_leaves(inner, iter(row)) for row in rows]
 
 
-def fields_in_order(value: Any, whole: StructType) -> list[Any]:
+def holds_each_client(whole: Type) -> bool:
+    return isinstance(whole, FederatedType) and not whole.all_equal
+
+
+def pieces(value: Any, whole: Type | None, label: str = "") -> list[tuple[str, Any, Type]]:
+    """An argument cut down to placed values, sequences and tensors: (label, value, type)."""
+    if not isinstance(whole, StructType):
+        return [] if whole is None else [(label, value, whole)]
+    with _inside(label):
+        fields = _fields(value, whole)
+    return [
+        piece
+        for name, item, member in fields
+        for piece in pieces(item, member, f"{label}, {name}".removeprefix(", "))
+    ]
+
+
+def argument_leaves(parts: Iterable[tuple[str, Any, Type]]) -> tuple[list[Any], int | None]:
+    """The leaves of an argument's pieces, and the number of clients if any piece tells it."""
+    leaves, counts = [], set()
+    for label, value, whole in parts:
+        with _inside(label):
+            if holds_each_client(whole):
+                value = _listed(value, whole)
+                counts.add(len(value))
+            leaves += to_leaves(value, whole)
+    if len(counts) > 1:
+        raise ValueError(f"The arguments disagree on the number of clients: {sorted(counts)}.")
+    return leaves, counts.pop() if counts else None
+
+
+def _fields(value: Any, whole: StructType) -> list[tuple[str, Any, Type]]:
     items = tree.align(value, whole.names)
     if items is None:
-        names = (
-            [n or i for i, (n, _) in enumerate(tree.fields_of(value))]
-            if tree.is_container(value)
-            else None
-        )
-        found = type(value).__name__ + ("" if names is None else f" with the fields {names}")
-        raise TypeError(f"Expected {whole}, got a {found}.")
-    return items
+        found = type(value).__name__
+        if tree.is_container(value):
+            names = [name for name, _ in tree.fields_of(value)]
+            found += f" with the fields {names}" if any(names) else f" of length {len(names)}"
+        raise TypeError(f"Expected {whole}, got {found}.")
+    labels = (f"'{name}'" if name else f"field {i}" for i, name in enumerate(whole.names))
+    return list(zip(labels, items, whole, strict=True))
 
 
-def _listed(value: Any, whole: Type) -> Sequence[Any]:
+@contextlib.contextmanager
+def _inside(place: str) -> Iterator[None]:
+    """Adds to a conversion's error where in the whole it arose: `In 'data', client 2: ...`."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if place and error.args:
+            text = str(error.args[0])
+            rest = f", {text[3:]}" if text.startswith("In ") else f": {text}"
+            error.args = (f"In {place}{rest}",)
+        raise
+
+
+def _listed(value: Any, whole: Type) -> list[Any]:
     if isinstance(value, str | bytes | Mapping) or not np.iterable(value):
-        raise TypeError(f"Expected a list for {whole}, got a {type(value).__name__}.")
+        advice = " A store needs bf.BeamContext." * holds_each_client(whole)
+        raise TypeError(f"Expected a list for {whole}, got {type(value).__name__}.{advice}")
     return list(value)
 
 
-def _transposed(items: Sequence[Any], inner: Type) -> list[list[Any]]:
-    rows = [to_leaves(item, inner) for item in items]
+def _transposed(items: list[Any], inner: Type, noun: str) -> list[list[Any]]:
+    rows: list[list[Any]] = []
+    try:
+        for item in items:
+            rows.append(to_leaves(item, inner))
+    except (TypeError, ValueError):
+        with _inside(f"{noun} {len(rows)}"):
+            raise
     return [[row[i] for row in rows] for i in range(len(leaf_types(inner)))]
 
 
 def _sequence_leaves(value: Any, element: Type) -> list[Any]:
     if isinstance(element, StructType) and isinstance(value, Mapping):  # a column for each field
-        pairs = zip(fields_in_order(value, element), element, strict=True)
-        columns = [leaf for column, t in pairs for leaf in _sequence_leaves(column, t)]
-        if len({len(column) for column in columns}) > 1:
-            raise ShapeError(f"The columns of a {SequenceType(element)} differ in length.")
+        spread = StructType([(name, SequenceType(t)) for name, t in element.fields])
+        columns = to_leaves(value, spread)
+        if len(lengths := {len(column) for column in columns}) > 1:
+            raise ShapeError(f"The columns differ in length: {sorted(lengths)}.")
         return columns
-    if (
-        isinstance(value, np.ndarray)
-        and isinstance(element, TensorType)
-        and element.size is not None
-    ):
+    is_dense = isinstance(element, TensorType) and element.size is not None
+    if is_dense and isinstance(value, np.ndarray) and value.size:
+        assert isinstance(element, TensorType)
         return to_leaves(value, TensorType(element.dtype, (None, *element.dims)))
-    columns = _transposed(_listed(value, SequenceType(element)), element)
+    columns = _transposed(_listed(value, SequenceType(element)), element, "element")
     return [_dense(column, leaf) for column, leaf in zip(columns, leaf_types(element), strict=True)]
 
 
@@ -107,14 +158,3 @@ def _dense(column: list[Any], leaf: Type) -> Any:
         return column
     empty = np.zeros((0, *(d or 0 for d in leaf.dims)), storage_dtype(leaf.dtype))
     return np.stack(column) if column else empty
-
-
-def holds_each_client(leaf: Type) -> bool:
-    return isinstance(leaf, FederatedType) and not leaf.all_equal
-
-
-def count_clients(types: Sequence[Type], leaves: Sequence[Any]) -> int | None:
-    counts = {len(leaf) for t, leaf in zip(types, leaves, strict=True) if holds_each_client(t)}
-    if len(counts) > 1:
-        raise ValueError(f"The arguments disagree on the number of clients: {sorted(counts)}.")
-    return counts.pop() if counts else None

@@ -1,82 +1,97 @@
 """The context that runs each call as a Beam pipeline."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
-from beamfed.data.dataset import Dataset
+from beamfed.data.dataset import Dataset, load
 from beamfed.data.sampling import Everyone, Population
 from beamfed.data.store import Store
 from beamfed.federated import nodes, values
 from beamfed.federated.computation import Computation
 from beamfed.federated.contexts import FederatedContext
 from beamfed.federated.evaluation import IN_PROCESS
-from beamfed.federated.split import split
+from beamfed.federated.exchanges import exchanges, gathered
+from beamfed.graph.scope import Scope, scoped
 from beamfed.graph.tree import Struct
-from beamfed.graph.types import CLIENTS, FederatedType, StructType, Type
+from beamfed.graph.types import CLIENTS, FunctionType, StructType, Type, leaf_types
 from beamfed.records import files
 from beamfed.runners import Runner
 from beamfed.runtime import jobs
 from beamfed.runtime.cohorts import Cohort, ListCohort, StoreCohort
+from beamfed.runtime.process import offered_columns
+
+_Pieces = list[tuple[str, Any, Type]]
 
 
 class BeamContext(FederatedContext):
     """An argument at the clients is a list, or a store or data set, all of whose clients take part.
 
-    A computation with no such argument has no client work, and is evaluated in process.
+    Each exchange between the server and the clients is one pipeline. A computation with no
+    argument at the clients has none, and is evaluated in process.
     """
 
     def __init__(
         self, beam_flags: Sequence[str] = (), *, seed: int = 0, threads: int | None = None
     ) -> None:
-        self._runner = Runner(beam_flags)
-        self._settings = {"seed": seed, "threads": threads}
+        self._runner, self._seed, self._threads = Runner(beam_flags), seed, threads
 
     def invoke(self, comp: Computation, arg: Struct) -> Any:
-        pieces = comp.bind(arg, _pieces)
-        at_clients = [(value, t) for value, t in pieces if nodes.placement_of(t) is CLIENTS]
-        if not at_clients:
-            return IN_PROCESS.invoke(comp, arg)
-        split(comp.function)
-        at_server = [
-            leaf
-            for value, whole in pieces
-            if nodes.placement_of(whole) is not CLIENTS
-            for leaf in values.to_leaves(value, whole)
-        ]
+        pieces = values.pieces(comp.bind(arg), comp.type_signature.parameter)
+        if not any(values.holds_each_client(whole) for *_, whole in pieces):
+            with scoped(Scope(self._seed)):
+                return IN_PROCESS.invoke(comp, arg)
+        at_clients = [piece for piece in pieces if nodes.placement_of(piece[2]) is CLIENTS]
+        at_server = [piece for piece in pieces if nodes.placement_of(piece[2]) is not CLIENTS]
+        known, _ = values.argument_leaves(at_server)
+        steps = exchanges(gathered(comp))
         with contextlib.ExitStack() as cleanup:
-            cohort = self._cohort(at_clients, cleanup)
-            results = jobs.invoke(comp, at_server, cohort, self._runner, **self._settings)
-        return values.from_leaves(comp.type_signature.result, iter(results))
+            if any(_is_stored(value) for _, value, t in at_clients if values.holds_each_client(t)):
+                cohort, clients = self._stored(comp, at_clients, cleanup)
+            else:
+                cohort, clients = _listed(at_clients)
+            for step in steps:
+                signature = FunctionType(
+                    StructType(step.parameter_types), StructType(step.result_types)
+                )
+                results = jobs.invoke(
+                    Computation(step, signature, comp.name),
+                    known,
+                    cohort,
+                    self._runner,
+                    seed=self._seed,
+                    threads=self._threads,
+                )
+                known += results
+        return values.from_leaves(comp.type_signature.result, iter(results), clients)
 
-    def _cohort(
-        self, pieces: list[tuple[Any, FederatedType]], cleanup: contextlib.ExitStack
-    ) -> Cohort:
-        if any(isinstance(value, Store | Dataset) for value, _ in pieces):
-            if len(pieces) > 1:
-                raise TypeError("A store must be a call's only argument at the clients.")
-            ((store, whole),) = pieces
-            if isinstance(store, Dataset):
-                folder = cleanup.enter_context(jobs.scratch_folder(self._runner))
-                store = store.partition(files.join(folder, "store"), runner=self._runner)
-            return StoreCohort.of(store, whole.member, Population.of(store.clients), Everyone())
-        lists = [(value if whole.all_equal else list(value), whole) for value, whole in pieces]
-        counts = {len(value) for value, whole in lists if not whole.all_equal}
-        if len(counts) != 1:
+    def _stored(
+        self, comp: Computation, pieces: _Pieces, cleanup: contextlib.ExitStack
+    ) -> tuple[Cohort, int]:
+        if len(pieces) > 1:
+            raise TypeError("A store must be a call's only argument at the clients.")
+        if any(map(values.holds_each_client, leaf_types(comp.type_signature.result))):
             raise ValueError(
-                f"The arguments must agree on the number of clients, not {sorted(counts)}."
+                f"{comp.name} leaves a result at each client of a store. Aggregate it."
             )
-        count = counts.pop()
-        leaves = [
-            [leaf] * count if whole.all_equal else leaf
-            for value, whole in lists
-            for leaf in values.to_leaves(value, whole)
-        ]
-        return ListCohort(count, leaves)
+        ((_, source, whole),) = pieces
+        data = source if isinstance(source, Dataset) else load(source)
+        folder = cleanup.enter_context(jobs.scratch_folder(self._runner))
+        store = data.partition(files.join(folder, "store"), runner=self._runner)
+        everyone, columns = Population.of(store.clients), offered_columns(data, store)
+        cohort = StoreCohort.of(store, nodes.member_of(whole), everyone, Everyone(), columns)
+        return cohort, store.clients
 
 
-def _pieces(value: Any, whole: Type) -> list[tuple[Any, Any]]:
-    if not isinstance(whole, StructType):
-        return [(value, whole)]
-    pairs = zip(values.fields_in_order(value, whole), whole, strict=True)
-    return [piece for item, member in pairs for piece in _pieces(item, member)]
+def _is_stored(value: Any) -> bool:
+    return isinstance(value, Store | Dataset | str | os.PathLike)
+
+
+def _listed(pieces: _Pieces) -> tuple[Cohort, int]:
+    leaves, clients = values.argument_leaves(pieces)
+    assert clients is not None
+    types = [leaf for *_, whole in pieces for leaf in leaf_types(whole)]
+    pairs = zip(leaves, types, strict=True)
+    columns = [leaf if values.holds_each_client(t) else [leaf] * clients for leaf, t in pairs]
+    return ListCohort(clients, columns), clients

@@ -1,10 +1,15 @@
 """Runs a user's own process, with the sampling, commits and events of `train`."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 from beamfed.data.dataset import Dataset
+from beamfed.data.names import fold
 from beamfed.data.sampling import Population, Uniform
+from beamfed.data.store import Store
 from beamfed.errors import InputError
 from beamfed.federated.computation import Computation
 from beamfed.federated.evaluation import evaluate
@@ -61,11 +66,11 @@ def plan_process(
     backend: str = "numpy",
     init_from: files.PathLike | None = None,
 ) -> RunPlan:
+    # A wrong pair is refused before the data is read.
+    pair = None if isinstance(process, FunctionType | partial) else _checked(process)
     store = data.partition(directory.file("data"), runner=runner)
-    columns = data.features or [name for name in store.columns if name not in data.exclude]
-    if callable(process) and not isinstance(process, Computation):
-        process = process(data_type(store, columns))
-    initialize, next_round = _checked(process)
+    columns = offered_columns(data, store)
+    initialize, next_round = pair or _checked(_made(process, data_type(store, columns)))
     types = round_types(next_round)
     size = cohort_size(cohort, store.clients)
 
@@ -118,7 +123,22 @@ def state_of(earlier: Run, wanted: Type) -> Sequence[Any]:
     return earlier._directory.read_state(earlier.round)
 
 
+def offered_columns(data: Dataset, store: Store) -> list[str]:
+    """The columns of a client's rows: the features, by default all, and the label."""
+    if data.features:
+        named = filter(None, [*data.features, data.label])
+        return list(dict.fromkeys(store.column(name).name for name in named))
+    excluded = set(map(fold, data.exclude))
+    return [name for name in store.columns if fold(name) not in excluded]
+
+
+def _made(make: Any, data: Type) -> Any:
+    return make(data) if inspect.signature(make).parameters else make()
+
+
 def _checked(process: Any) -> Process:
+    if hasattr(process, "initialize") and hasattr(process, "next"):
+        process = process.initialize, process.next
     if not isinstance(process, tuple | list) or len(process) != 2:
         raise InputError(
             f"A process is a pair (initialize, next) of computations, not {process!r}."
@@ -129,13 +149,7 @@ def _checked(process: Any) -> Process:
         split(next_round.function)
     except (TypeError, ValueError) as error:
         raise InputError(str(error)) from None
-    if isinstance(initialize, Computation) and initialize.type_signature.parameter is None:
-        result = initialize.type_signature.result
-        placed = member_at(result, SERVER)
-        fits = is_assignable(types.state, result if placed is None else placed)
-    else:
-        fits = False
-    if not fits:
+    if not _gives(initialize, types.state):
         raise InputError(
             f"initialize must have the type ( -> {types.state}@SERVER), but is {initialize!r}."
         )
@@ -143,3 +157,12 @@ def _checked(process: Any) -> Process:
         if not isinstance(leaf, TensorType):
             raise InputError(f"A run's state and output hold tensors, not {leaf}. Use .stack().")
     return Process(initialize, next_round)
+
+
+def _gives(initialize: Any, state: Type) -> bool:
+    """Whether it takes nothing, and gives this state, at the server or unplaced."""
+    if not isinstance(initialize, Computation) or initialize.type_signature.parameter is not None:
+        return False
+    result = initialize.type_signature.result
+    placed = member_at(result, SERVER)
+    return is_assignable(state, result if placed is None else placed)
