@@ -135,7 +135,7 @@ class _Batcher:
         if op.type == "PadV2" and not lanes[1].batched:
             return _again(op, first, lanes[1].value, paddings=((0, 0), *op.attrs["paddings"]))
         if op.type == "GatherV2":
-            return [self._gather(*lanes, axis=op.attrs["axis"] % op.inputs[0].ndim)]
+            return [self._gather(lanes[0], lanes[1], op.attrs["axis"] % op.inputs[0].ndim)]
         if op.type == "ScatterAdd" and op.attrs["axis"] == 0:
             return [self._scatter_add(*lanes)]
         if op.definition is UNSTACK:

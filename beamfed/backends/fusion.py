@@ -32,7 +32,10 @@ def _add_product(
     transpose_b: bool,
     out: Array | None = None,
 ) -> Array:
-    total = np.array(c, order="C") if out is None else out
+    total = out
+    if total is None:
+        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2], c.shape[:-2])
+        total = np.array(np.broadcast_to(c, (*stack, *c.shape[-2:])), order="C")
     blas.add_product(total, a.mT if transpose_a else a, b.mT if transpose_b else b, alpha)
     return total
 
@@ -73,6 +76,6 @@ def fuse_products(function: Function) -> Function:
 
 
 def _worth_fusing(base: Output, product: Output) -> bool:
-    assert isinstance(base.type, TensorType)
-    same = base.type == product.type and base.dtype.kind == "f"
-    return same and (base.type.size or 0) >= _LEAST_SIZE
+    if base.type != product.type or base.dtype.kind != "f" or base.shape is None:
+        return False
+    return (TensorType(base.dtype, base.shape[-2:]).size or 0) >= _LEAST_SIZE

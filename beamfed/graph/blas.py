@@ -23,8 +23,8 @@ def _sgemm() -> Any:
         function = library.scipy_cblas_sgemm64_
     except (AttributeError, ImportError, OSError):
         return None
-    size, matrix = ctypes.c_int64, [ctypes.c_void_p, ctypes.c_int64]
-    scale = ctypes.c_float
+    size, scale = ctypes.c_int64, ctypes.c_float
+    matrix: list[Any] = [ctypes.c_void_p, size]
     function.argtypes = [*[ctypes.c_int] * 3, *[size] * 3, scale, *matrix * 2, scale, *matrix]
     function.restype = None
     return function

@@ -151,6 +151,7 @@ def _columns_for(store: Store, data: Type, offered: list[str]) -> tuple[tuple[st
     )
     if not isinstance(data, SequenceType):
         raise InputError(mismatch)
+    fields: Sequence[tuple[str | None, Type]]
     fields = data.element.fields if isinstance(data.element, StructType) else [(None, data.element)]
     if any(name is None for name, _ in fields):
         if len(fields) != len(offered):

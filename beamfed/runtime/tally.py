@@ -24,6 +24,11 @@ class Tally:
     groups: int = 0
     nodes: dict[tuple[int, int], Totals] = field(default_factory=dict)  # by (level, index)
 
+    @classmethod
+    def of(cls, ticket: Any, groups: int, index: int, totals: Totals) -> Self:
+        """The tally of one group. Absorbing lifts the node past levels where it has no sibling."""
+        return cls().absorb(cls(ticket, groups, {(0, index): totals}), lambda left, right: left)
+
     def absorb(self, other: Self, merge: Merge) -> Self:
         """Changes this tally, and no array of either."""
         self.ticket, self.groups = self.ticket or other.ticket, self.groups or other.groups

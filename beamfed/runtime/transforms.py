@@ -5,7 +5,9 @@ The shape is the same for every computation, and has no side inputs.
 
 import collections
 import functools
+import itertools
 import os
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import apache_beam as beam
+import numpy as np
 import threadpoolctl
 from apache_beam.transforms.window import GlobalWindows
 
@@ -86,6 +89,7 @@ class _ClientWork(beam.DoFn):
 
     def start_bundle(self) -> None:
         self._running: collections.deque[Future[Tally]] = collections.deque()
+        self._abandoned = threading.Event()
         self._broadcast: tuple[int, list[Any]] | None = None
 
     def process(self, group: _Group) -> Iterator[Tally]:
@@ -96,19 +100,28 @@ class _ClientWork(beam.DoFn):
                 self._broadcast = number, self._stage.broadcast(number)
         self._running.append(_pool(self._threads).submit(self._work, group, self._broadcast[1]))
         while len(self._running) > self._threads or (self._running and self._running[0].done()):
-            yield self._running.popleft().result()
+            yield self._oldest()
 
     def finish_bundle(self) -> Iterator[Any]:
         while self._running:
-            yield GlobalWindows.windowed_value(self._running.popleft().result())
+            yield GlobalWindows.windowed_value(self._oldest())
         self._broadcast = None
 
+    def _oldest(self) -> Tally:
+        try:
+            return self._running.popleft().result()
+        except BaseException:
+            self._abandoned.set()  # the other threads stop at their next block
+            raise
+
     def _work(self, group: _Group, broadcast: list[Any]) -> Tally:
-        stage, number = self._stage, group.ticket.round
+        stage, number, abandoned = self._stage, group.ticket.round, self._abandoned
         with reporting(_place(stage, number)):
-            blocks = stage.cohort.blocks(group.members)
+            blocks = itertools.takewhile(
+                lambda _: not abandoned.is_set(), stage.cohort.blocks(group.members)
+            )
             totals = stage.engine.work(blocks, broadcast, stage.scope(number))
-        return Tally(group.ticket, group.count, {(0, group.index): totals})
+        return Tally.of(group.ticket, group.count, group.index, totals)
 
 
 class _MergeTallies(beam.CombineFn):
@@ -144,6 +157,9 @@ def _commit(ticket: Ticket, directory: RunDirectory) -> Ticket:
 
 @functools.cache
 def _pool(threads: int) -> ThreadPoolExecutor:
+    # Freeing one large block teaches glibc to keep blocks of that size, where it would otherwise
+    # hand each temporary array back to the system and fault its pages in again.
+    np.empty(30 << 20, np.uint8)
     return ThreadPoolExecutor(threads, thread_name_prefix="beamfed")
 
 

@@ -1,43 +1,76 @@
 """Convolutions as matrix products."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from beamfed.graph import blas
+from beamfed.graph.ops import convolution_spectral as spectral
 from beamfed.graph.ops.windows import Window
 from beamfed.records.tensors import Array
 
 _BLOCK_BYTES = 1 << 20  # of patches at a time, so that the product reads them from the cache
+_THIN_CHANNELS, _THIN_BYTES = 4, 1 << 25
 
 
 def _patch_blocks(x: Array, window: Window) -> Iterator[tuple[slice, Array]]:
     """Some images at a time, with a row of pixels for each place of the window."""
     patches = window.patches(window.pad(x))
     step = max(1, _BLOCK_BYTES // max(patches[:1].nbytes, 1))
-    width = int(np.prod(patches.shape[3:]))
+    width = math.prod(patches.shape[3:])
     for start in range(0, len(x), step):
         images = slice(start, start + step)
         yield images, patches[images].reshape(-1, width)
 
 
+def _thin_patches(x: Array, window: Window) -> Array | None:
+    """With few channels: a row for each place of the window, which copies in long runs."""
+    if x.shape[3] > _THIN_CHANNELS or x.nbytes * math.prod(window.size) > _THIN_BYTES or not x.size:
+        return None
+    channels_first = np.ascontiguousarray(window.pad(x).transpose(3, 1, 2, 0))
+    patches = window.patches(channels_first.transpose(3, 1, 2, 0))
+    return patches.transpose(3, 4, 5, 1, 2, 0).reshape(math.prod(patches.shape[3:]), -1)
+
+
+def _by_frequency(
+    method: Callable[..., Array], a: Array, b: Array, window: Window, image: Any, filters: Any
+) -> Array | None:
+    """None where it does not pay, or where it would spread a NaN beyond the window."""
+    bases = spectral.bases_if_cheaper(window, image, filters, a.dtype)
+    if bases is None:
+        return None
+    result = method(a, b, bases)
+    return result if np.isfinite(result).all() else None
+
+
 def convolve(x: Array, w: Array, window: Window) -> Array:
-    y = np.empty((len(x), *window.out, w.shape[3]), x.dtype)
+    if (y := _by_frequency(spectral.convolve, x, w, window, x.shape, w.shape)) is not None:
+        return y
     matrix = w.reshape(-1, w.shape[3])
+    if (thin := _thin_patches(x, window)) is not None:
+        return spectral.batch_first((thin.T @ matrix).reshape(*window.out, len(x), -1))
+    y = np.empty((len(x), *window.out, w.shape[3]), x.dtype)
     for images, patches in _patch_blocks(x, window):
         np.matmul(patches, matrix, out=y[images].reshape(-1, w.shape[3]))
     return y
 
 
 def to_filter(x: Array, dy: Array, window: Window, shape: Any) -> Array:
+    if (dw := _by_frequency(spectral.to_filter, x, dy, window, x.shape, shape)) is not None:
+        return dw
+    if (thin := _thin_patches(x, window)) is not None:
+        return (thin @ spectral.pixels_first(dy).reshape(-1, shape[3])).reshape(shape)
     dw = np.zeros(shape, x.dtype)
-    matrix = dw.reshape(-1, shape[3])
     for images, patches in _patch_blocks(x, window):
-        matrix += patches.T @ dy[images].reshape(-1, shape[3])
+        blas.add_product(dw.reshape(-1, shape[3]), patches.T, dy[images].reshape(-1, shape[3]))
     return dw
 
 
 def to_input(w: Array, dy: Array, window: Window, shape: Any) -> Array:
+    if (dx := _by_frequency(spectral.to_input, w, dy, window, shape, w.shape)) is not None:
+        return dx
     dx = window.padded_zeros(shape, dy.dtype)
     rows = dy.reshape(-1, w.shape[3])
     for place, seen in window.taps(dx):

@@ -9,7 +9,7 @@ from beamfed.graph.core import Value
 from beamfed.graph.ops import rules
 from beamfed.graph.ops.rules import as_value
 from beamfed.graph.ops.windows import Padding, Pair, Window, as_padding, pair
-from beamfed.graph.registry import register_op
+from beamfed.graph.registry import OpDef, register_op
 from beamfed.graph.types import TensorType
 from beamfed.records.tensors import Array
 
@@ -45,10 +45,15 @@ def _max_unpool(x: Array, y: Array, dy: Array, ksize: Pair, **geometry: Any) -> 
     """Of equal maxima in a window, the first takes the gradient."""
     window = Window(x.shape, ksize, **geometry)
     overlapping = any(size > stride for size, stride in zip(ksize, window.strides, strict=True))
-    dx = window.padded_zeros(x.shape, x.dtype)
-    unclaimed = np.ones(y.shape, bool)
-    taps = zip(window.taps(window.pad(x, -np.inf)), window.taps(dx), strict=True)
-    for (_, seen), (_, target) in taps:
+    padded = window.pad(x, -np.inf)
+    is_tiled = not overlapping and y.size * ksize[0] * ksize[1] == padded.size
+    # All in the layout of `x`, so that each pass goes through memory in order.
+    dx = np.empty_like(padded) if is_tiled else np.zeros_like(padded)
+    unclaimed = np.ones_like(y, bool)
+    if dy.strides != y.strides:
+        dy, given = np.empty_like(y), dy
+        dy[...] = given
+    for (_, seen), (_, target) in zip(window.taps(padded), window.taps(dx), strict=True):
         wins = seen == y
         wins &= unclaimed
         unclaimed ^= wins
@@ -85,7 +90,7 @@ _MAX_POOL = register_op(
     gradient=lambda g, y, x, **geometry: _MAX_UNPOOL(x, y, g, **geometry),
     memory="new",
 )
-_MAX_UNPOOL = register_op(
+_MAX_UNPOOL: OpDef = register_op(
     "MaxPoolGrad",
     "orig_input, orig_output, grad -> output",
     type_rule=_unpool_type,
@@ -100,7 +105,7 @@ _AVERAGE_POOL = register_op(
     gradient=lambda g, y, x, **geometry: _AVERAGE_UNPOOL(x, g, **geometry),
     memory="new",
 )
-_AVERAGE_UNPOOL = register_op(
+_AVERAGE_UNPOOL: OpDef = register_op(
     "AvgPoolGrad",
     "orig_input, grad -> output",
     type_rule=_unpool_type,
