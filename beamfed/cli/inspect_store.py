@@ -18,7 +18,8 @@ def show_store(path: str, as_json: bool, *, with_notes: bool = True) -> None:
     if as_json:
         print_json(facts)
         return
-    click.echo(f"{show(path)}: {facts['clients']:,} clients, {facts['examples']:,} rows\n")
+    counts = _count(facts["clients"], "client"), _count(facts["examples"], "row")
+    click.echo(f"{show(path)}: {', '.join(counts)}\n")
     rows = [
         (name, column["type"], column["missing"] or "", _contents(column))
         for name, column in facts["columns"].items()
@@ -56,7 +57,13 @@ def _contents(column: dict[str, Any]) -> str:
     if column["distinct"] is None:
         return f"many values, of {column['mean_words']:.1f} words on average"
     common = ", ".join(v if len(v) <= 16 else v[:13] + "..." for v in column["commonest"][:3])
-    return f"{column['distinct']:,} values: {common}" + (", ..." if column["distinct"] > 3 else "")
+    return f"{_count(column['distinct'], 'value')}: {common}" + (
+        ", ..." if column["distinct"] > 3 else ""
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _day(seconds: float) -> str:

@@ -42,6 +42,8 @@ class Dataset(Settings):
     ) -> Store:
         """The client store of this data, built at `out` unless it is there or is the source.
 
+        A store is rebuilt only for other clients or types, or to drop rows that lack the label.
+
         `like` takes the columns of the training data's store, when this is test data: they are
         then read with the same names and types, and the rows need not name their clients.
         """
@@ -206,7 +208,11 @@ def _of_builtin(name: str, given: dict[str, Any]) -> Dataset:
 
 def _of_store(store: Store, given: dict[str, Any]) -> Dataset:
     saved = origin.saved_settings(store)
-    given["client"], given["client_per_file"] = None, False  # its clients are settled
+    client = given["client"]
+    if client not in store.columns:
+        if client not in (None, saved.get("client")):
+            _log.warning("%s has its clients already, and no column %r.", store.path, client)
+        client = None
 
     def own(name: str) -> str:
         return require(name, store.columns, store.path)
@@ -217,16 +223,20 @@ def _of_store(store: Store, given: dict[str, Any]) -> Dataset:
     label = store.manifest.label or None if given["label"] is None else own(given["label"])
     kinds = {name: kind for name, kind in saved.get("columns", {}).items() if name in store.columns}
     given |= {
+        "client": client,
+        "client_per_file": False,
         "label": label,
         "features": given["features"] and tuple(map(own, given["features"])),
         "exclude": tuple(map(own, given["exclude"])),
         "task": given["task"] or (saved.get("task") if label == store.manifest.label else None),
         "columns": kinds | {own(name): kind for name, kind in given["columns"].items()},
     }
+    # A label that was not named when the store was built may be missing from some rows.
+    unlabelled = label not in (None, store.manifest.label) and store.columns[label].summary.missing
     return Dataset(
         name=store.path,
         _parts=tuple(sources.of_store(store)),
-        _store=None if given["split_into"] else store,
+        _store=None if given["split_into"] or client or unlabelled else store,
         _public=store.manifest.public,
         **given,
     )

@@ -24,6 +24,7 @@ from beamfed.runners.options import import_beam
 _NOT_DATA = re.compile(
     r"(?i)^([._]|~\$|readme|licen[sc]e|thumbs\.db|desktop\.ini)|\.(md|names|pdf|html|py|ipynb)$"
 )
+_UNFINISHED = re.compile(r"shard-\d{5}\.index$|\.partitioning/")
 _PACKED = re.compile(r"\.(gz|bz2|xz|lzma)$")
 _FOLDER_COLUMN = re.compile(r"([^/=]+)=([^/]*)/")
 
@@ -191,6 +192,11 @@ def _expand(pattern: str) -> list[File]:
         return [File(files.absolute(path), path, sizes[path])]
     root = re.split(r"[*?\[]", path)[0] if not os.path.isdir(path) else path
     root = root[: root.rfind("/") + 1] if root != path else files.join(path, "")
+    if any(_UNFINISHED.match(name.removeprefix(root)) for name in sizes):
+        raise InputError(
+            f"{pattern} is an unfinished store, or part of one. Run `beamfed partition` to its end, "
+            "and give the store's folder alone."
+        )
     stores = tuple(name.removesuffix(MANIFEST) for name in sizes if name.endswith("/" + MANIFEST))
     found = [
         File(files.absolute(name), name, size, None, _folder_columns(inner))

@@ -22,7 +22,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beamfed.data import limits, origin, schema, shards, splits, summary
-from beamfed.data.names import require
+from beamfed.data.names import quote, require
 from beamfed.data.rows import Part, Request, Rows
 from beamfed.data.store import FORMAT_VERSION, MANIFEST, Column, columns_of
 from beamfed.data.survey import Survey, check_names, surveyed
@@ -240,6 +240,12 @@ def commit(work: Work, gathered: Sequence[pb.StoreManifest]) -> None:
         width = math.prod(column.shape)
         parts = [(part.shards[0].examples * width, part.columns[slot].summary) for part in gathered]
         manifest.columns[slot].summary.CopyFrom(summary.merge(column, parts))
+        values = set(manifest.columns[slot].summary.values if column.summary.as_written else ())
+        if twins := sorted(value for value in values if f"{value}.0" in values):
+            manifest.notes.append(
+                f"Column {column.name!r} is kept as written, so {quote(twins[0])} and "
+                f"{quote(twins[0] + '.0')} differ. If they are one value, spell them alike."
+            )
     tfrecord.write_message(files.join(work.folder, MANIFEST), manifest)
 
 

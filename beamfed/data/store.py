@@ -7,6 +7,8 @@ records of the clients that it asks for.
 import functools
 import hashlib
 import itertools
+import math
+import operator
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +24,9 @@ from beamfed.records.tensors import STRING, Array, DType, dtype_code, dtype_from
 FORMAT_VERSION = 1
 MANIFEST = "store.tfrecord"
 INDEX_ENTRY = struct.Struct("<QQQ")  # a client's offset, bytes and rows
-_ENTRIES_A_READ = 512  # below this span, one read of the index beats one for each client
+# Up to this many index entries for each one wanted, one read beats a read for each.
+_ENTRIES_A_READ = 128
+_ENTRIES_A_REMOTE_READ = 2**15
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,7 @@ class Store:
         self.manifest = tfrecord.read_message(pb.StoreManifest, files.join(self.path, MANIFEST))
         check_format_version(f"The store {path}", self.manifest.format_version, FORMAT_VERSION)
         self.columns = columns_of(self.manifest.columns)
+        self._slots = {name: slot for slot, name in enumerate(self.columns)}
         self._starts = np.cumsum([0, *(shard.clients for shard in self.manifest.shards)])
         self.clients = int(self._starts[-1])
         self.examples = sum(shard.examples for shard in self.manifest.shards)
@@ -108,10 +113,8 @@ class Store:
         """The number of rows of every client. This reads the whole index."""
         sizes = []
         for shard in self.manifest.shards:
-            path, length = (
-                files.join(self.path, f"{shard.name}.index"),
-                shard.clients * INDEX_ENTRY.size,
-            )
+            path = files.join(self.path, f"{shard.name}.index")
+            length = shard.clients * INDEX_ENTRY.size
             _present(files.join(self.path, f"{shard.name}.tfrecord"), shard.bytes)
             with files.open_read(_present(path, length)) as stream:
                 sizes.append(np.frombuffer(stream.read(length), "<i8")[2::3])
@@ -121,24 +124,31 @@ class Store:
 
     def read(self, positions: Sequence[int] | Array, names: Sequence[str] | None = None) -> Clients:
         """These clients in the order given, which is quickest when it ascends."""
-        ids, sizes, records = [], [], []
-        for shard, entries in self._locate(positions):
-            path = files.join(self.path, f"{shard.name}.tfrecord")
-            with files.open_ranges(_present(path, shard.bytes)) as read:
-                for offset, length, rows in entries:
-                    block = read(min(length, shard.bytes), min(offset, shard.bytes))
-                    parts = [
-                        tfrecord.parse(pb.ClientRecord, payload, path)
-                        for payload in tfrecord.split_records(block, path, offset)
-                    ]
-                    if not parts or sum(part.rows for part in parts) != rows:
-                        raise tfrecord.DamagedFileError(path, "it disagrees with its index")
-                    ids.append(parts[0].client)
-                    sizes.append(rows)
-                    records += parts
         wanted = {name: self.column(name) for name in (self.columns if names is None else names)}
-        slots = {name: slot for slot, name in enumerate(self.columns)}
-        columns = {name: _decode(c, slots[c.name], records) for name, c in wanted.items()}
+        ids, sizes, counts, contents = [], [], [], []
+        for shard, entries in self._locate(positions):
+            path, end = files.join(self.path, f"{shard.name}.tfrecord"), shard.bytes
+            with files.open_ranges(_present(path, end)) as read:
+                for offset, length, rows in entries:
+                    block = read(length, offset) if offset + length <= end else b""
+                    found = 0
+                    for payload in tfrecord.split_records(block, path, offset):
+                        record = tfrecord.parse(pb.ClientRecord, payload, path)
+                        counts.append(record.rows)
+                        contents.append(record.columns)
+                        found += counts[-1]
+                    if not block or found != rows:
+                        raise tfrecord.DamagedFileError(path, "it disagrees with its index")
+                    ids.append(record.client)
+                    sizes.append(rows)
+        columns = {}
+        for name, column in wanted.items():
+            try:
+                pieces = list(map(operator.itemgetter(self._slots[column.name]), contents))
+                columns[name] = _decode(column, pieces, counts)
+            except (IndexError, ValueError):
+                cause = f"its shards disagree with its manifest on column {name!r}"
+                raise tfrecord.DamagedFileError(self.path, cause) from None
         return Clients(ids, sizes, columns)
 
     def _locate(
@@ -151,12 +161,13 @@ class Store:
         shards = np.searchsorted(self._starts, wanted, side="right") - 1
         pairs = zip(shards.tolist(), (wanted - self._starts[shards]).tolist(), strict=True)
         width = INDEX_ENTRY.size
+        spare = _ENTRIES_A_REMOTE_READ if files.is_remote(self.path) else _ENTRIES_A_READ
         for number, run in itertools.groupby(pairs, key=lambda pair: pair[0]):
             shard, slots = self.manifest.shards[number], [slot for _, slot in run]
             path = files.join(self.path, f"{shard.name}.index")
             low, span = min(slots), max(slots) - min(slots) + 1
             with files.open_ranges(_present(path, shard.clients * width)) as read:
-                if span <= _ENTRIES_A_READ * len(slots):
+                if span <= spare * len(slots):
                     block = read(span * width, low * width)
                     entries = [INDEX_ENTRY.unpack_from(block, (s - low) * width) for s in slots]
                 else:
@@ -175,15 +186,18 @@ def _present(path: str, expected: int) -> str:
     return path
 
 
-def _decode(column: Column, slot: int, records: list[pb.ClientRecord]) -> Array:
-    shape = (sum(record.rows for record in records), *column.shape)
+def _decode(column: Column, pieces: list[bytes], counts: list[int]) -> Array:
+    """One array from a column's bytes in several records, of `counts` rows."""
+    shape = (sum(counts), *column.shape)
     if column.dtype != STRING:
-        content = b"".join([record.columns[slot] for record in records])
-        return np.frombuffer(content, column.dtype).reshape(shape)
-    texts: list[str] = []
-    for record in records:
-        content, count = record.columns[slot], record.rows * int(np.prod(column.shape))
-        lengths = np.frombuffer(content, "<u4", count).tolist()
-        bounds = itertools.pairwise(itertools.accumulate(lengths, initial=4 * count))
-        texts += [content[start:end].decode() for start, end in bounds]
-    return np.array(texts, object).reshape(shape)
+        return np.frombuffer(b"".join(pieces), column.dtype).reshape(shape)
+    width = 4 * math.prod(column.shape)
+    records = list(zip(pieces, counts, strict=True))
+    lengths = np.frombuffer(b"".join([piece[: rows * width] for piece, rows in records]), "<u4")
+    content = b"".join([piece[rows * width :] for piece, rows in records])
+    ends = lengths.cumsum().tolist()
+    spans = zip([0, *ends], ends, strict=False)
+    if content.isascii():  # then a byte is a character, and one decoding serves all
+        text = content.decode()
+        return np.array([text[start:end] for start, end in spans], object).reshape(shape)
+    return np.array([content[start:end].decode() for start, end in spans], object).reshape(shape)

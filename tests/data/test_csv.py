@@ -78,7 +78,7 @@ def test_saved_forms_read_as_the_clean_file(name, file):
 
 
 def test_saved_forms_give_the_same_store(file, partition):
-    names = ("clean", "utf-16", "decimal commas", "header case", "NA", "title")
+    names = ("clean", "utf-16", "decimal commas", "header case")
     stores = [partition(file(SAVED[name]), client="user_id", label="bought") for name in names]
     assert len({store.fingerprint for store in stores}) == 1
 

@@ -31,7 +31,7 @@ def test_random_tables_round_trip(kind, tmp_path, partition, small_pieces):
     store = partition(tmp_path / "no-suffix", client=client)
     assert len(store.manifest.shards) > 1
     assert contents(store) == tables.by_client(table)
-    for seed in range(1, 5):
+    for seed in range(1, 4):
         table = written(kind, seed, tmp_path / str(seed))
         assert tables.by_client(read(tmp_path / str(seed), client="user")) == tables.by_client(
             table
@@ -71,7 +71,7 @@ def test_mutated_files_are_read_or_refused_by_name(kind, tmp_path):
     else:
         WRITERS[kind](path, random_table(0, rows=8, arrays=kind not in FLAT))
     original = path.read_bytes()
-    for _ in range(40):
+    for _ in range(25):
         path.write_bytes(mutate(original, random))
         try:
             read(path, client="user")

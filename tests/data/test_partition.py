@@ -91,6 +91,8 @@ def test_a_kill_before_the_manifest_is_made_good(visits, tmp_path, partition):
     out = tmp_path / "out"
     assert subprocess.run([sys.executable, "-c", script, visits, out]).returncode == -signal.SIGKILL
     assert steps.SCRATCH in os.listdir(out)
+    with pytest.raises(InputError, match="unfinished store"):
+        load(out)
     store, whole = load(visits, client="user").partition(out), partition(visits, client="user")
     assert store.manifest == whole.manifest
     assert sorted(os.listdir(out)) == sorted(os.listdir(whole.path))
@@ -211,3 +213,14 @@ def test_the_summary_shows_sizes_and_skew(file, cli, tmp_path):
     assert facts["label_skew"]["distance"] == pytest.approx((3 / 4 + 3 * 1 / 4) / 4)
     text = cli(*command).out
     assert "2 clients, 4 rows" in text and "2024-01-02 to 2024-03-04" in text and "\x1b" not in text
+
+
+def test_a_store_is_rebuilt_for_other_clients_or_a_label_with_gaps(partition, caplog):
+    table = {"id": ["a", "a", "b"], "site": ["1", "1.0", "1"], "y": [1, None, 0]}
+    store = partition(table, client="id", columns={"site": "category"})
+    assert "'1' and '1.0' differ" in caplog.text
+    assert partition(store, label="y").manifest.skipped_rows == {"no label": 1}
+    assert contents(partition(store, client="site")) == {
+        "1": [{"y": 1}, {"y": 0}],
+        "1.0": [{"y": None}],
+    }

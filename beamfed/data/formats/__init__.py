@@ -1,6 +1,7 @@
 """Readers of users' files. A file's format is recognized by its content."""
 
 import contextlib
+import errno
 import re
 from collections.abc import Callable, Iterator
 
@@ -23,6 +24,7 @@ _READERS: dict[str, Callable[[str, str, Request], Iterator[Rows]]] = {
     "TFRecord": examples.read_tfrecord,
 }
 _MAGIC = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"PK\3\4": "NPZ", b"SQLite format 3\0": "SQLite"}
+_CLOUD_PACKAGES = ("apache_beam", "botocore", "google", "requests", "urllib3")
 _SUFFIXES = r"\.(parquet|npz|tfrecords?|sqlite|arrow|feather)$"
 
 
@@ -81,10 +83,17 @@ def _blamed(name: str, kind: str) -> Iterator[None]:
         ) from None
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(f"{name} cannot be opened: {error.strerror}.") from None
-    except (ConnectionError, TimeoutError):
-        raise
     except Exception as error:
+        if _is_the_systems_fault(error):
+            raise
         cause = quote(str(error) or type(error).__name__, 120)
         raise InputError(
             f"{name} is damaged or cut short. Read as {kind}, it gave {cause}."
         ) from None
+
+
+def _is_the_systems_fault(error: Exception) -> bool:
+    """True of a full disk or a failed download, which say nothing of the file."""
+    home = type(error).__module__.partition(".")[0]
+    is_network = isinstance(error, ConnectionError | TimeoutError) or home in _CLOUD_PACKAGES
+    return is_network or getattr(error, "errno", None) in (errno.ENOSPC, errno.EIO, errno.EMFILE)
