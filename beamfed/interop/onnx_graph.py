@@ -95,9 +95,8 @@ class GraphTracer:
             return _as_list(function(*(given.get(i, x) for i, x in enumerate(inputs))))
 
         traced = trace_flat(call, [TensorType(x.dtype, x.shape) for x in arrays.values()])
-        self._computed += max((elements(op.outputs[0]) for op in traced.walk()), default=0) * bool(
-            arrays
-        )
+        if arrays:  # without any, the result is already in the file, or is one value repeated
+            self._computed += max((elements(op.outputs[0]) for op in traced.walk()), default=0)
         if any(None in (value.shape or ()) for value in traced.results):
             self._computed += _range_length(*inputs)
         if self._computed > _MAX_COMPUTED_AT_LOAD:

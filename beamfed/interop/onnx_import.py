@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from beamfed.interop.onnx_operators.registry import OPSETS
 from beamfed.lite.batching import with_free_batch
 from beamfed.lite.saved import SavedModel
 from beamfed.lite.trainable import as_model
+from beamfed.records.tensors import Array
 
 
 def load_onnx(path: str | os.PathLike[str]) -> SavedModel:
@@ -61,13 +62,10 @@ def convert(model: Any, path: str) -> SavedModel:
         raise ValueError("a name in it is not UTF-8")
     stored = {tensor.name: onnx_file.array_of(tensor, path) for tensor in graph.initializer}
     settings = _inputs_named(graph, lambda importer: importer.fixed + importer.sizes)
-    weights = {
-        name: array
-        for name, array in stored.items()
-        # Exporters store exponents, epsilons and bounds as scalars.
-        if array.dtype == np.float32 and array.ndim and array.size and name not in settings
-    }
+    weights = {name: a for name, a in stored.items() if name not in settings and _is_weight(a)}
     inputs = {info.name: onnx_file.type_of(info) for info in graph.input if info.name not in stored}
+
+    _check_size(inputs.values())
 
     def run(*values: Value) -> list[Value]:
         given = {**stored, **dict(zip([*weights, *inputs], values, strict=True))}
@@ -75,11 +73,21 @@ def convert(model: Any, path: str) -> SavedModel:
 
     types = [*(TensorType(w.dtype, w.shape) for w in weights.values()), *inputs.values()]
     function = trace_flat(run, types)
-    made = [v for op in function.walk() if op.definition.memory == "new" for v in op.outputs]
-    if sum(map(elements, [*function.parameters[len(weights) :], *made])) > MAX_ELEMENTS:
-        raise ValueError(f"one pass through it would hold over {MAX_ELEMENTS:,} values")
+    _check_size(v for op in function.walk() if op.definition.memory == "new" for v in op.outputs)
     outputs = tuple(info.name for info in graph.output)
     return SavedModel(function, weights, tuple(inputs), outputs, _metadata(model))
+
+
+def _check_size(values: Iterable[Any]) -> None:
+    if sum(map(elements, values)) > MAX_ELEMENTS:
+        raise ValueError(f"one pass through it would hold over {MAX_ELEMENTS:,} values")
+
+
+def _is_weight(array: Array) -> bool:
+    """Exporters also store exponents and epsilons, as scalars, and masks, which hold -inf."""
+    return bool(
+        array.dtype == np.float32 and array.ndim and array.size and np.isfinite(array).all()
+    )
 
 
 def _inputs_named(graph: Any, parameters_of: Callable[[Any], list[str]]) -> set[str]:

@@ -68,13 +68,13 @@ class SizeTracker:
         pool, places = self._pooled(data)
         return [pool[i] for i in copy_node(op, [*places, *settings])[result.index].ravel()]
 
-    def _pooled(self, values: Sequence[Output]) -> tuple[list[Value], list[Value]]:
+    def _pooled(self, values: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         """All their elements in one list, and each value as an array of places in that list."""
         pool: list[Value] = []
         places = []
         for value in values:
             own = self._all(value)
-            places.append(len(pool) + np.arange(len(own)).reshape(value.shape or ()))
+            places.append(len(pool) + np.arange(len(own)).reshape(value.shape))
             pool += own
         return pool, places
 

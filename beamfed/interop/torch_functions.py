@@ -6,7 +6,7 @@ torch.fx traces through most modules down to these, so `nn.Conv2d` needs no entr
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -191,7 +191,33 @@ def _reduction(function: Callable[..., Value]) -> Callable[..., Value]:
     return lambda x, dim=None, keepdim=False: function(x, dim, keepdim)
 
 
+class _Maximum(NamedTuple):
+    values: Value
+    indices: Value
+
+
+def _max(x: Value, dim: Any, keepdim: bool = False) -> Any:
+    if not isinstance(dim, int):
+        return ops.maximum(x, dim)
+    # Of equal maxima, only the first takes the gradient.
+    indices = ops.expand_dims(ops.argmax(x, dim), dim)
+    found = ops.take_along_axis(x, indices, dim), indices
+    return _Maximum(*(found if keepdim else (ops.squeeze(part, dim) for part in found)))
+
+
+def _to(x: Value, *targets: Any, **named: Any) -> Value:
+    """Takes the dtype among its arguments. A device means nothing here."""
+    for target in (*targets, *named.values()):
+        if isinstance(target, Output | np.dtype):
+            return ops.cast(x, getattr(target, "dtype", target))
+        if type(target).__name__ == "dtype":
+            return ops.cast(x, str(target).removeprefix("torch."))
+    return x
+
+
 def _attribute(x: Value, name: str) -> Any:
+    if isinstance(x, _Maximum):
+        return getattr(x, name)
     if name not in ("shape", "ndim", "T", "dtype", "device"):
         raise ValueError(f"the attribute {name!r} is not supported")
     return ops.shape(x) if name == "shape" else getattr(x, name, None)
@@ -235,6 +261,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in _OPERATORS.split()},
     **{name: getattr(ops, name) for name in _UNARY.split()},
     "amax": _reduction(ops.max),
+    "arange": lambda *bounds, **kind: _to(ops.arange(*bounds), **kind),
     "cat": lambda tensors, dim=0: ops.concatenate(tensors, dim),
     "chunk": _chunk,
     "clamp": lambda x, min=None, max=None: ops.clip(x, min, max),
@@ -262,6 +289,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log_softmax": _softmax_like(ops.log_softmax),
     "long": lambda x: ops.cast(x, np.int64),
     "masked_fill": lambda x, mask, value: ops.where(mask, value, x),
+    "max": _max,
     "mean": _reduction(ops.mean),
     "mish": layers.mish,
     "ne": ops.not_equal,
@@ -280,8 +308,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "stack": lambda tensors, dim=0: ops.stack(tensors, dim),
     "sum": _reduction(ops.sum),
     "t": lambda x: ops.transpose(x),
+    "to": _to,
     "transpose": _transpose,
     "unsqueeze": lambda x, dim: ops.expand_dims(x, dim),
     "view": lambda x, *dims: sizes.reshape(x, _unpacked(dims)),
     "where": ops.where,
+    "zeros": lambda *dims, **kind: _to(ops.zeros(_unpacked(dims)), **kind),
+    "zeros_like": lambda x, **kind: _to(ops.zeros_like(x), **kind),
 }

@@ -147,6 +147,17 @@ def test_initializers_become_weights_and_statistics_stay(path):
     assert built.names(Role.FROZEN) == ["centre", "spread"]
 
 
+def test_masks_and_scales_are_not_weights(path):
+    model = model_from(
+        "(float[N,2] x) => (float[N,4] y) { a = Sum(x, mask, bias) y = Resize(a, , scales) }",
+        mask=np.float32([0, -np.inf]),
+        bias=normal(2),
+        scales=np.float32([1, 2]),
+    )
+    onnx.save(model, path)
+    assert list(load_onnx(path).weights) == ["bias"]
+
+
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
@@ -194,6 +205,12 @@ def test_a_small_file_cannot_ask_for_much_memory(nodes, path, peak_bytes):
     with pytest.raises(InputError, match="over [0-9,]+ elements"):
         load_onnx(path)
     assert peak_bytes() < 2**25
+
+
+def test_an_enormous_input_is_refused(path):
+    onnx.save(model_from("(float[1,3000000000] x) => (float[1] y) { y = Relu(x) }"), path)
+    with pytest.raises(InputError, match="one pass through it would hold over"):
+        load_onnx(path)
 
 
 def test_truncated_files_are_refused(path):

@@ -112,6 +112,18 @@ def with_attention():
     return with_head(module, nn.LayerNorm(4))
 
 
+def from_zeros(m, x):
+    x = m.embed(x.to(torch.long)) + m.position(torch.arange(x.size(1), device=x.device))
+    start = torch.zeros((1, x.size(0), CLASSES)).to(x.device)
+    every, _ = m.lstm(x.transpose(0, 1), (start, torch.zeros_like(start)))
+    return every.max(dim=0).values + torch.max(x, 1)[0]
+
+
+def over_words():
+    tables = {name: nn.Embedding(7, CLASSES) for name in ("embed", "position")}
+    return Forward(from_zeros, lstm=nn.LSTM(CLASSES, CLASSES), **tables)
+
+
 def changed_in_place(x):
     y = x * 2
     y.add_(1)
@@ -130,6 +142,7 @@ CASES = {
     "frozen layers": (partly_frozen, IMAGES),
     "bare layer": (lambda: nn.Linear(4, CLASSES), (4,)),
     "tied embedding": (tied, IDS),
+    "words": (over_words, IDS),
     "attention": (with_attention, SIGNALS),
     "lstm": (lambda: recurrent(nn.LSTM(4, 5, 2, batch_first=True, bidirectional=True)), SIGNALS),
     "gru": (lambda: recurrent(nn.GRU(4, 5, batch_first=True)), SIGNALS),
@@ -307,13 +320,13 @@ def aliased(_, x):
         (lambda: Forward(lambda _, x: x if x.sum() > 0 else -x), "cannot trace Forward.forward"),
         (lambda: Forward(lambda _, x: (x, x)), "returns a tuple"),
         (lambda: Forward(aliased), "changed in place"),
-        (lambda: nn.Linear(7, CLASSES), "As [5]: mat1 and mat2"),
+        (lambda: nn.Linear(7, CLASSES), "cannot be multiplied (2x5 and 7x5)"),
         (lambda: nn.Linear(5, 3), "gives 3 values for an example, and the label has 5 classes"),
         (lambda: nn.MaxPool1d(1, dilation=2), "max_pool1d in forward: dilation"),
     ],
 )
 def test_what_cannot_be_imported_is_named(make, message):
-    shape = (1, 5) if "Pool" in message else (5,)
+    shape = (1, 5) if "pool" in message else (5,)
     with pytest.raises(InputError, match=re.escape(message)):
         built_for(make(), examples(shape)[0])
 

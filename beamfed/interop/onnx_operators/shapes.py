@@ -85,6 +85,11 @@ def _tile(x: Value, repeats: list[Value]) -> Value:
     return ops.reshape(tiles, [times * length for times, length in pairs])
 
 
+def _bounded(index: Value) -> Value:
+    """Exporters write "to the end" as the largest int64, and traced sizes are int32."""
+    return index if isinstance(index, Output) else max(-(2**30), min(index, 2**30))
+
+
 @importer("Slice", fixed="axes steps", sizes="starts ends")
 def _slice(x: Value, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Value:
     key = [slice(None)] * x.ndim
@@ -92,11 +97,7 @@ def _slice(x: Value, starts: Any, ends: Any, axes: Any = None, steps: Any = None
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if step < 0 and x.shape[axis] is not None:
             start = max(start, -x.shape[axis])  # ONNX stops at the first element, NumPy before it
-        # Exporters write "to the end" as the largest int64.
-        bounds = (
-            b if isinstance(b, Output) else max(-(2**30), min(b, 2**30)) for b in (start, end)
-        )
-        key[axis] = slice(*bounds, step)
+        key[axis] = slice(_bounded(start), _bounded(end), step)
     return ops.index(x, tuple(key))
 
 
