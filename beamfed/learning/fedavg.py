@@ -1,96 +1,214 @@
-"""Federated averaging, written with the public intrinsics."""
+"""Federated averaging, written with the public intrinsics, and its named variants."""
 
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from beamfed.errors import InputError
 from beamfed.federated.aggregations import federated_mean, federated_sum
 from beamfed.federated.computation import federated_computation
-from beamfed.federated.placed import federated_broadcast, federated_map
-from beamfed.graph import ops, tree
+from beamfed.federated.placed import federated_broadcast, federated_map, federated_zip
+from beamfed.graph import ops, tracing
 from beamfed.graph.core import Value
-from beamfed.graph.gradients import value_and_grad
 from beamfed.graph.net import Model, Role
-from beamfed.graph.ops.loops import Rows
 from beamfed.graph.types import type_at_clients, type_at_server
-from beamfed.learning.optimizers import Optimizer, Sgd
+from beamfed.learning.aggregators import SecureSum
+from beamfed.learning.algorithm import Noising, Program, select
+from beamfed.learning.features import Features
+from beamfed.learning.local import LocalTraining, Penalty, Proximal
+from beamfed.learning.optimizers import Optimizer, adagrad, adam, sgd, yogi
+from beamfed.learning.private_stack import describe_clip, private_stack
+from beamfed.learning.stacking import Aggregator, Uploads, aggregate, as_aggregator
 from beamfed.learning.task import Task, Weights
+from beamfed.privacy.checks import check_count, check_not_negative, check_share
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class FedAvg:
-    model: Model
-    client: Optimizer = Sgd(0.1)
-    server: Optimizer = Sgd(1.0)
-    epochs: int = 1
-    batch_size: int = 10
-    freeze: tuple[str, ...] = ()
+    """`fedavg` makes one, and describes the fields."""
 
-    def initial_state(self, task: Task) -> dict[str, Any]:
-        """As arrays, so that the weights never enter the plan."""
+    model: Model
+    client: Optimizer
+    server: Optimizer
+    aggregators: tuple[Aggregator, ...]
+    penalty: Penalty | None
+    epochs: int
+    batch_size: int
+    weighting: str | None
+    dropout: float
+    freeze: tuple[str, ...]
+    labelled: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_count("--epochs", self.epochs, 1)
+        check_count("--batch-size", self.batch_size, 0)
+        check_share("--dropout", self.dropout)
+        if self.weighting not in (None, "examples", "uniform"):
+            raise InputError(f"The weighting is 'examples' or 'uniform', not {self.weighting!r}.")
+        if not callable(self.model):
+            raise InputError(f"A model is a function of (net, x), not {self.model!r}.")
+        for optimizer in (self.client, self.server):
+            if not (hasattr(optimizer, "init") and hasattr(optimizer, "step")):
+                raise InputError(f"Expected an optimizer such as bf.sgd(0.1), not {optimizer!r}.")
+
+    def bind(self, features: Features, seed: int, noising: Noising | None = None) -> Program:
+        rows = features.data_type
+        task = Task.build(self.model, features, rows, seed, self.freeze)
         weights = task.model.weights
         trainable = {name: weights[name] for name in task.model.names(Role.TRAINABLE)}
-        return {"weights": weights, "optimizer": self.server.init(trainable), "round": np.int32(0)}
+        if not trainable:
+            raise InputError("The model has no weight to train: it has none, or all are frozen.")
+        if noising and (kept := task.model.names(Role.STATISTIC)):
+            _log.warning("A private run leaves these statistics as they are: %s.", ", ".join(kept))
+        parts = private_stack(self.aggregators, noising.clip) if noising else self.aggregators
+        state = {
+            "weights": weights,
+            "optimizer": self.server.init(trainable),
+            "aggregators": tuple(part.init(trainable) for part in parts),
+            "round": np.int32(0),
+        }
+        state_type = type_at_server(tracing.type_of(state))
+        local = LocalTraining(
+            task, self.client, self.epochs, self.batch_size, self.penalty, self.dropout
+        )
+        by_examples = self._weighs_by_examples(noising)
 
-    def round(self, task: Task, state_type: Any) -> Any:
-        def client_update(weights: Weights, number: Value, rows: Rows) -> Any:
-            start = {name: weights[name] for name in task.model.names(Role.TRAINABLE)}
-
-            def step(carry: Any, batch: Any) -> Any:
-                own, state, total, key = carry
-                loss_of = value_and_grad(
-                    lambda w: task.loss({**weights, **w}, batch, key), has_aux=True
-                )
-                (loss, _), gradients = loss_of(own)
-                state, own = self.client.step(state, own, gradients, number)
-                return (
-                    own,
-                    state,
-                    total + loss * ops.size(tree.leaves(batch)[0], 0),
-                    ops.fold_in(key, 0),
-                )
-
-            def epoch(carry: Any, index: Value) -> Any:
-                order = ops.fold_in(ops.random_key("shuffle"), index)
-                return rows.shuffle(order).batch(self.batch_size).reduce(carry, step)
-
-            carry = start, self.client.init(start), np.float32(0), ops.random_key("model")
-            own, _, total, _ = Rows.of(ops.arange(self.epochs)).reduce(carry, epoch)
-            gradient = tree.map_structure(ops.subtract, start, own)
-            finite = ops.isfinite(total)
-            for leaf in gradient.values():
-                finite &= ops.isfinite(leaf).all()
-            examples = ops.where(finite, rows.count(), 0)
-            return {
-                "gradient": tree.map_structure(lambda x: ops.where(finite, x, 0), gradient),
-                "examples": examples,
-                "loss": ops.where(finite, total, 0) / ops.maximum(examples * self.epochs, 1),
-                "counts": {"clients": 1, "dropped": ops.cast(~finite, np.int32)},
-            }
-
-        def server_update(state: Any, gradient: Weights) -> Any:
-            trainable = {name: state["weights"][name] for name in gradient}
-            optimizer, stepped = self.server.step(
-                state["optimizer"], trainable, gradient, state["round"]
-            )
-            return {
-                "weights": {**state["weights"], **stepped},
-                "optimizer": optimizer,
-                "round": state["round"] + 1,
-            }
-
-        @federated_computation(type_at_server(state_type), type_at_clients(task.data_type))
+        @federated_computation(state_type, type_at_clients(rows))
         def next_round(state: Any, data: Any) -> Any:
-            weights, number = federated_broadcast((state.weights, state.round))
-            updates = federated_map(client_update, (weights, number, data))
-            gradient, loss = federated_mean((updates.gradient, updates.loss), updates.examples)
-            counts = federated_sum(updates.counts)
-            metrics = {"loss": loss, "clients": counts.clients, "dropped": counts.dropped}
-            return federated_map(server_update, (state, gradient)), {"train": metrics}
+            found = federated_map(local, (*federated_broadcast((state.weights, state.round)), data))
+            weight = found.examples
+            if not by_examples:
+                weight = federated_map(lambda examples: ops.minimum(examples, 1), weight)
+            uploads = Uploads(found["update"], weight, sum(w.size for w in trainable.values()))
+            if noising:
+                uploads = uploads.replace(
+                    noise_multiplier=noising.multiplier, divisor=float(noising.expected_cohort)
+                )
+            result = aggregate(parts, list(state.aggregators), uploads)
+            counts = federated_sum(found.counts)
+            after = federated_map(self._stepped, (state, result.mean, result.state))
+            if not noising:  # whose state must not depend on anything unnoised
+                if task.model.names(Role.STATISTIC):
+                    after = federated_map(_drifted, (after, federated_mean(found.drift, weight)))
+                after = federated_map(_unless_empty, (after, state, counts.examples))
+            metrics = {
+                "loss": federated_mean(found.loss, found.examples),
+                **{name: counts[name] for name in counts.type_signature.member.names},
+                **result.metrics,
+            }
+            return after, federated_zip({"train": metrics})
 
-        return next_round
+        computations = {"next": next_round, **task.computations(state_type)}
+        return Program(state, computations, describe_clip(parts) if noising else "")
+
+    def _weighs_by_examples(self, noising: Noising | None) -> bool:
+        equal = noising or any(isinstance(part, SecureSum) for part in self.aggregators)
+        if equal and self.weighting == "examples":
+            raise InputError(
+                "Privacy and secure sums bound each client's part, so clients count equally. "
+                "Leave out --weighting examples."
+            )
+        return not equal and self.weighting != "uniform"
+
+    def _stepped(self, state: Any, mean: Weights, aggregators: Any) -> Any:
+        trainable = {name: state["weights"][name] for name in mean}
+        optimizer, stepped = self.server.step(state["optimizer"], trainable, mean, state["round"])
+        return {
+            "weights": {**state["weights"], **stepped},
+            "optimizer": optimizer,
+            "aggregators": aggregators,
+            "round": state["round"] + 1,
+        }
 
 
-def fedavg(model: Model, **settings: Any) -> FedAvg:
-    return FedAvg(model, **settings)
+def _drifted(state: Any, drift: Weights) -> Any:
+    weights = dict(state["weights"])
+    for name, change in drift.items():
+        dtype, moved = weights[name].dtype, ops.cast(weights[name], np.float64) + change
+        weights[name] = ops.cast(moved if dtype.kind == "f" else ops.round(moved), dtype)
+    return {**state, "weights": weights}
+
+
+def _unless_empty(after: Any, before: Any, examples: Value) -> Any:
+    """A round that saw no example moves nothing, as momentum and weight decay otherwise would."""
+    return {**select(examples > 0, after, before), "round": after["round"]}
+
+
+def fedavg(
+    model: Model,
+    *,
+    client: Optimizer | None = None,
+    server: Optimizer | None = None,
+    aggregators: Sequence[Aggregator | Callable[[Any], Any]] = (),
+    penalty: Penalty | None = None,
+    epochs: int = 1,
+    batch_size: int = 10,
+    weighting: str | None = None,
+    dropout: float = 0.0,
+    freeze: Sequence[str] = (),
+) -> FedAvg:
+    """Clients train on their own rows, and the server steps along their mean update.
+
+    Args:
+      model: A function of (net, x), such as `bf.models.mlp()`.
+      client: The clients' optimizer; by default `bf.sgd(0.1)`, or `bf.sgd(1.0)` for an LSTM.
+      server: The server's; by default `bf.sgd(1.0)`, which gives the mean of the clients' models.
+      aggregators: A stack of `bf.aggregators`, or of functions of one client's update.
+      penalty: A term to add to a client's loss: a function of its weights and the round's first.
+      epochs: The passes that a client makes over its rows.
+      batch_size: Rows a step, or 0 for all of a client's.
+      weighting: `examples`, the default, or `uniform`, which privacy and secure sums imply.
+      dropout: The chance that a client of the cohort fails to report.
+      freeze: Patterns of the names of weights that stay as they are.
+    """
+    stack = aggregators if isinstance(aggregators, Sequence) else [aggregators]
+    return FedAvg(
+        model,
+        sgd(1.0 if getattr(model, "reads_characters", False) else 0.1)
+        if client is None
+        else client,
+        sgd(1.0) if server is None else server,
+        tuple(map(as_aggregator, stack)),
+        penalty,
+        epochs,
+        batch_size,
+        weighting,
+        dropout,
+        (freeze,) if isinstance(freeze, str) else tuple(freeze),
+    )
+
+
+def fedsgd(model: Model, **settings: Any) -> FedAvg:
+    """`fedavg` in which each client takes one step, on all of its rows."""
+    return fedavg(model, epochs=1, batch_size=0, **settings)
+
+
+def fedprox(model: Model, *, mu: float = 0.01, **settings: Any) -> FedAvg:
+    """`fedavg` in which a client pays mu / 2 times its squared distance from the server."""
+    check_not_negative("--mu", mu)
+    return fedavg(model, penalty=Proximal(mu) if mu else None, **settings)
+
+
+def fedavgm(model: Model, **settings: Any) -> FedAvg:
+    """`fedavg` with momentum at the server."""
+    return fedavg(model, **{"server": sgd(1.0, momentum=0.9), **settings})
+
+
+def fedadam(model: Model, **settings: Any) -> FedAvg:
+    """`fedavg` with `adam` at the server."""
+    return fedavg(model, **{"server": adam(0.01), **settings})
+
+
+def fedyogi(model: Model, **settings: Any) -> FedAvg:
+    """`fedavg` with `yogi` at the server."""
+    return fedavg(model, **{"server": yogi(0.01), **settings})
+
+
+def fedadagrad(model: Model, **settings: Any) -> FedAvg:
+    """`fedavg` with `adagrad` at the server."""
+    return fedavg(model, **{"server": adagrad(0.03), **settings})

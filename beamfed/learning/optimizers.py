@@ -1,31 +1,154 @@
-"""Optimizers: a pair of pure functions over explicit state. Each serves clients and the server."""
+"""Optimizers: a pair of pure functions over explicit state. Each serves clients and the server.
+
+A client starts each round with a new state. The server's gradient is the mean of the clients'
+updates, where an update is the weights that a client got less those that it reached.
+"""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
-from beamfed.graph import tree
+import numpy as np
+
+from beamfed.graph import ops
 from beamfed.graph.core import Value
+from beamfed.graph.tree import map_structure
+from beamfed.learning.schedules import Schedule
+from beamfed.privacy.checks import check_not_negative, check_positive, check_share
 
 
 class Optimizer(Protocol):
     def init(self, weights: Any) -> Any:
         """The first state."""
 
-    def step(self, state: Any, weights: Any, gradients: Any, round: Value) -> tuple[Any, Any]:
-        """The next state and weights. `round` counts the rounds finished, for schedules."""
+    def step(self, state: Any, weights: Any, gradients: Any, finished: Value) -> tuple[Any, Any]:
+        """The next state and weights. `finished` counts the rounds before this one."""
 
 
-@dataclass(frozen=True)
-class Sgd:
+@dataclass(frozen=True, repr=False)
+class _Descent:
     rate: float
+    momentum: float
+    weight_decay: float
+    schedule: Schedule | None
+
+    def __post_init__(self) -> None:
+        check_not_negative("A learning rate", self.rate)
+        check_share("Momentum", self.momentum)
+        check_not_negative("Weight decay", self.weight_decay)
+
+    def __repr__(self) -> str:
+        given = {name: value for name, value in vars(self).items() if value and name != "rate"}
+        name = given.pop("rule", "sgd")
+        return f"{name}({float(self.rate)}{''.join(f', {k}={v}' for k, v in given.items())})"
+
+    def step(self, state: Any, weights: Any, gradients: Any, finished: Value) -> tuple[Any, Any]:
+        rate: Value = float(self.rate)
+        if self.schedule is not None:
+            rate = ops.cast(rate * self.schedule(ops.cast(finished, np.float64)), np.float32)
+        if self.weight_decay:
+            gradients = map_structure(
+                lambda g, w: g + float(self.weight_decay) * w, gradients, weights
+            )
+        state, directions = self._directions(state, gradients)
+        # In this form the backend folds the step into the product that gives the gradient.
+        return state, map_structure(lambda w, d: w - rate * d, weights, directions)
+
+    def _directions(self, state: Any, gradients: Any) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, repr=False)
+class Sgd(_Descent):
+    def init(self, weights: Any) -> Any:
+        return map_structure(ops.zeros_like, weights) if self.momentum else ()
+
+    def _directions(self, state: Any, gradients: Any) -> tuple[Any, Any]:
+        if not self.momentum:
+            return state, gradients
+        velocity = map_structure(lambda v, g: self.momentum * v + g, state, gradients)
+        return velocity, velocity
+
+
+@dataclass(frozen=True, repr=False)
+class Adaptive(_Descent):
+    """Algorithm 2 of Reddi et al. (2021), "Adaptive Federated Optimization": no bias correction."""
+
+    rule: Literal["adagrad", "adam", "yogi"]
+    beta2: float
+    tau: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_share("beta2", self.beta2)
+        check_positive("tau", self.tau)
 
     def init(self, weights: Any) -> Any:
-        return ()
+        return {
+            "first": map_structure(ops.zeros_like, weights),
+            "second": map_structure(lambda w: ops.full_like(w, self.tau**2), weights),
+        }
 
-    def step(self, state: Any, weights: Any, gradients: Any, round: Value) -> tuple[Any, Any]:
-        # In this form the backend folds the step into the product that gives the gradient.
-        return state, tree.map_structure(lambda w, g: w - self.rate * g, weights, gradients)
+    def _directions(self, state: Any, gradients: Any) -> tuple[Any, Any]:
+        first = map_structure(
+            lambda m, g: self.momentum * m + (1 - self.momentum) * g, state["first"], gradients
+        )
+        second = map_structure(self._second_moment, state["second"], gradients)
+        directions = map_structure(lambda m, v: m / (ops.sqrt(v) + self.tau), first, second)
+        return {"first": first, "second": second}, directions
+
+    def _second_moment(self, v: Value, g: Value) -> Value:
+        squared = ops.square(g)
+        if self.rule == "adagrad":
+            return v + squared
+        if self.rule == "yogi":
+            return v - (1 - self.beta2) * squared * ops.sign(v - squared)
+        return self.beta2 * v + (1 - self.beta2) * squared
 
 
-def sgd(rate: float) -> Optimizer:
-    return Sgd(rate)
+def sgd(
+    rate: float,
+    *,
+    momentum: float = 0.0,
+    weight_decay: float = 0.0,
+    schedule: Schedule | None = None,
+) -> Optimizer:
+    """`v = momentum * v + g + weight_decay * w`, and then `w -= rate * v`."""
+    return Sgd(rate, momentum, weight_decay, schedule)
+
+
+def adam(
+    rate: float,
+    *,
+    momentum: float = 0.9,
+    beta2: float = 0.99,
+    tau: float = 1e-3,
+    weight_decay: float = 0.0,
+    schedule: Schedule | None = None,
+) -> Optimizer:
+    """Divides the mean gradient by the root of a running mean of its square, plus `tau`."""
+    return Adaptive(rate, momentum, weight_decay, schedule, "adam", beta2, tau)
+
+
+def yogi(
+    rate: float,
+    *,
+    momentum: float = 0.9,
+    beta2: float = 0.99,
+    tau: float = 1e-3,
+    weight_decay: float = 0.0,
+    schedule: Schedule | None = None,
+) -> Optimizer:
+    """Like `adam`, but the second moment moves by a step that the gradient alone sizes."""
+    return Adaptive(rate, momentum, weight_decay, schedule, "yogi", beta2, tau)
+
+
+def adagrad(
+    rate: float,
+    *,
+    momentum: float = 0.0,
+    tau: float = 1e-3,
+    weight_decay: float = 0.0,
+    schedule: Schedule | None = None,
+) -> Optimizer:
+    """Divides the gradient by the root of the sum of all its squares so far, plus `tau`."""
+    return Adaptive(rate, momentum, weight_decay, schedule, "adagrad", 0.0, tau)

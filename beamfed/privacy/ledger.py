@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from beamfed.privacy.accounting import Phase, epsilon_of
+from beamfed.errors import InputError
+from beamfed.privacy.accounting import Phase, epsilon_of, noise_for
+from beamfed.privacy.settings import Privacy
+
+_USUAL_DELTA = 1e-5
+_SPENT = 0.995  # of a budget; the noise that is found for one may use a little less than all
 
 
 @dataclass(frozen=True)
@@ -12,7 +17,7 @@ class Ledger:
     delta: float
     noise_multiplier: float
     sampling_rate: float
-    budget: float | None = None  # the epsilon that the run may not pass
+    most_rounds: int | None = None  # those for which a budget was made
     earlier: tuple[Phase, ...] = ()  # of the runs that this one started from
     reproducible: bool = False
 
@@ -28,6 +33,28 @@ class Ledger:
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Ledger":
         return cls(**{**saved, "earlier": tuple(Phase(**phase) for phase in saved["earlier"])})
+
+
+def open_ledger(
+    privacy: Privacy, cohort: int, population: int, rounds: int, carried: tuple[Ledger, int] | None
+) -> Ledger:
+    """A new run's ledger. `carried` is that of the run it starts from, and that run's rounds."""
+    earlier = carried[0].phases(carried[1]) if carried else ()
+    delta = privacy.delta or (carried[0].delta if carried else min(_USUAL_DELTA, 0.1 / population))
+    reproducible = privacy.reproducible or bool(carried and carried[0].reproducible)
+    rate, used = cohort / population, epsilon_of(earlier, delta)
+    if privacy.epsilon is None:
+        noise = float(privacy.noise_multiplier or 0)
+        ledger = Ledger(delta, noise, rate, None, earlier, reproducible)
+        ledger.epsilon(rounds)  # if the accountant is not installed, fails before any round
+        return ledger
+    if used >= privacy.epsilon * _SPENT:
+        raise InputError(
+            f"The run of --init-from has spent epsilon {used:.4g}, and --epsilon "
+            f"{privacy.epsilon:g} is the budget of both runs together. Give a higher one."
+        )
+    noise = noise_for(privacy.epsilon, delta, rate, rounds, earlier)
+    return Ledger(delta, noise, rate, rounds, earlier, reproducible)
 
 
 def spent(saved: Mapping[str, Any], rounds: int) -> dict[str, Any]:

@@ -1,33 +1,40 @@
 """`train`: from an algorithm and data to a run."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import logging
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from beamfed.data.dataset import Dataset
 from beamfed.data.sampling import Everyone, Population, Uniform, hold_out
-from beamfed.errors import JobError
+from beamfed.data.store import Store
+from beamfed.errors import InputError, JobError
 from beamfed.graph import tracing
-from beamfed.graph.types import type_at_server
-from beamfed.learning.features import Features, fit_features
-from beamfed.learning.fedavg import FedAvg
-from beamfed.learning.task import Task
+from beamfed.learning.algorithm import Algorithm, Noising
+from beamfed.learning.features import Declared, Features, fit_features
 from beamfed.lite.saved import save_npz
+from beamfed.privacy.sampling import Poisson
+from beamfed.privacy.settings import Privacy
 from beamfed.records import files
 from beamfed.runners import Runner
 from beamfed.runtime.claim import claimed
-from beamfed.runtime.cohorts import StoreCohort, data_type
-from beamfed.runtime.directory import Commit, RunDirectory
+from beamfed.runtime.cohorts import StoreCohort
+from beamfed.runtime.directory import Commit, RunDirectory, is_run
 from beamfed.runtime.driver import Execution, Progress, RunPlan, drive
-from beamfed.runtime.process import cohort_size, state_of
+from beamfed.runtime.inheritance import inherited_features, inherited_state, partition_like
+from beamfed.runtime.private import PrivateRun, new_ledger, resumed_ledger
+from beamfed.runtime.process import cohort_size
 from beamfed.runtime.run import Run
 
 _ROUNDS_OF_DIVERGENCE = 3
+_log = logging.getLogger(__name__)
 
 
 def train(
-    algorithm: FedAvg,
+    algorithm: Algorithm,
     data: Dataset,
     *,
     out: files.PathLike,
@@ -35,6 +42,9 @@ def train(
     cohort: int | None = None,
     test: Dataset | None = None,
     eval_every: int = 10,
+    privacy: Privacy | None = None,
+    labels: Sequence[object] = (),
+    scales: Mapping[str, tuple[float, float]] | None = None,
     seed: int = 0,
     threads: int | None = None,
     backend: str = "numpy",
@@ -43,14 +53,42 @@ def train(
     beam_flags: Sequence[str] = (),
     progress: Progress | None = None,
 ) -> Run:
-    """Trains until `rounds` are committed in `out`. The same call resumes an unfinished run."""
+    """Trains until `rounds` are committed in `out`. The same call resumes an unfinished run.
+
+    Args:
+      algorithm: Such as `bf.fedavg(bf.models.mlp())`.
+      data: What `bf.load` gives.
+      cohort: Clients a round, and in a private run their expected number. By default 20.
+      test: By default, a share of `data` is held out.
+      eval_every: Rounds between evaluations. With 0 there are none, and nothing is held out.
+      labels: The names of the classes, in place of those that the data has.
+      scales: The mean and standard deviation of numeric columns, in place of the data's.
+      init_from: A run whose last state, features and privacy ledger this one starts from.
+      beam_flags: Such as `["--runner=FlinkRunner"]`.
+    """
     runner = Runner(beam_flags)
     execution = Execution(rounds, eval_every, threads, rounds_per_job, runner, progress)
-    training = Training(algorithm, data, cohort, test, eval_every > 0, seed, backend, init_from)
+    training = Training(
+        algorithm,
+        data,
+        rounds=rounds,
+        cohort=cohort,
+        test=test,
+        evaluated=eval_every > 0,
+        privacy=privacy,
+        labels=labels,
+        scales=scales,
+        seed=seed,
+        backend=backend,
+        init_from=init_from,
+    )
     with claimed(out) as directory:
-        drive(directory, training.plan(directory, runner), execution)
+        plan, private = training.prepare(directory, runner)
+        drive(directory, plan, execution)
         run = Run(out)
         save_npz(run.saved_model(), directory.file("model.npz"))
+        if private:
+            private.write_statement(run.round)
     return run
 
 
@@ -58,85 +96,181 @@ def train(
 class Training:
     """The arguments of `train` that decide its result."""
 
-    algorithm: FedAvg
+    algorithm: Algorithm
     data: Dataset
+    _: dataclasses.KW_ONLY
+    rounds: int
     cohort: int | None
     test: Dataset | None
     evaluated: bool
+    privacy: Privacy | None
+    labels: Sequence[object]
+    scales: Mapping[str, tuple[float, float]] | None
     seed: int
     backend: str
     init_from: files.PathLike | None
 
-    def plan(self, directory: RunDirectory, runner: Runner) -> RunPlan:
-        store = tested = self.data.partition(directory.file("data"), runner=runner)
-        population = testers = Population.of(store.clients)
-        if self.evaluated and self.test is None:
-            population, testers = hold_out(store.clients)
-        size = cohort_size(self.cohort, len(population), store.clients - len(population))
-        if self.evaluated and self.test is not None:
-            tested = self.test.partition(
-                directory.file("test-data"), runner=runner, like=store.columns
+    def __post_init__(self) -> None:
+        if not hasattr(self.algorithm, "bind"):
+            raise InputError(
+                f"train takes an algorithm, such as bf.fedavg(model), not {self.algorithm!r}."
             )
-            testers = Population.of(tested.clients)
+        for data in (self.data, self.data if self.test is None else self.test):
+            if not isinstance(data, Dataset):
+                raise InputError(f"train takes what bf.load gives, not a {type(data).__name__}.")
+        if not isinstance(self.privacy, Privacy | None):
+            raise InputError(f"privacy is such as bf.Privacy(epsilon=3), not {self.privacy!r}.")
+        if self.init_from is not None and (self.labels or self.scales):
+            raise InputError(
+                "--init-from keeps its run's features. Leave out --labels and --scale."
+            )
 
-        earlier = None if self.init_from is None else Run(self.init_from)
-        features = (
-            Features.from_json(earlier._notes["features"])
-            if earlier
-            else fit_features(store.columns, self.data)
+    def prepare(self, directory: RunDirectory, runner: Runner) -> tuple[RunPlan, PrivateRun | None]:
+        """Partitions the data, and plans the run. A resumed one no longer needs `init_from`'s."""
+        saved, notes = directory.read_manifest() if is_run(directory.path) else ({}, {})
+        store, features = self._partition(directory, runner, notes)
+        population, test = self._split(store, features, directory, runner)
+        size = cohort_size(self.cohort, len(population), store.clients - len(population))
+        settings = self._settings(store, test, features, size)
+        is_public = store.manifest.public and (
+            self.init_from is None or (notes or self._earlier._notes).get("public", False)
         )
-        rows = data_type(store, features.columns)
-        task = Task.build(self.algorithm.model, features, rows, self.seed, self.algorithm.freeze)
-        state = self.algorithm.initial_state(task)
-        state_type = tracing.type_of(state)
-        return RunPlan(
-            settings={
-                "data": store.fingerprint,
-                "test": self.evaluated
-                and ("held out" if self.test is None else tested.fingerprint),
-                "columns": features.columns,
-                **{
-                    f.name: _described(getattr(self.algorithm, f.name))
-                    for f in dataclasses.fields(self.algorithm)
-                },
-                "cohort": size,
-                "seed": self.seed,
-                "backend": self.backend,
-                "init_from": earlier and earlier.path,
-            },
-            notes={
-                "data": self.data.name,
-                "clients": len(population),
-                "features": features.to_json(),
-                "inferred": features.describe(),
-            },
-            computations={
-                "next": self.algorithm.round(task, state_type),
-                **task.computations(type_at_server(state_type)),
-            },
-            initial_state=lambda: (
-                state_of(earlier, state_type) if earlier else tracing.flatten(state)
-            ),
-            cohort=StoreCohort.of(store, rows, population, Uniform(size)),
-            test=StoreCohort.of(tested, rows, testers, Everyone()) if self.evaluated else None,
+        facts = {
+            "data": self.data.name,
+            "client": self.data.client,
+            "clients": len(population),
+            "public": is_public,
+            "features": features.to_json(),
+            "inferred": features.describe(),
+        }
+        private = None
+        if self.privacy is None:
+            program = self.algorithm.bind(features, self.seed)
+        else:
+            if saved.get("privacy") == settings["privacy"]:
+                ledger = resumed_ledger(notes["privacy"], self.rounds)
+            else:
+                earlier = None if self.init_from is None else self._earlier
+                ledger = new_ledger(self.privacy, size, len(population), self.rounds, earlier)
+            noising = Noising(ledger.noise_multiplier, size, self.privacy.clip)
+            program = self.algorithm.bind(features, self.seed, noising)
+            private = PrivateRun(
+                directory, self.privacy, ledger, program.clip, store.manifest.public
+            )
+            facts["privacy"] = ledger.to_json()
+
+        def initial_state() -> Sequence[Any]:
+            if self.init_from is None:
+                return tracing.flatten(program.state)
+            if self.privacy is None and "privacy" in self._earlier._notes:
+                _log.warning("%s is private, and this run is not.", self.init_from)
+            return tracing.flatten(inherited_state(self._earlier, program.state))
+
+        sampler = Poisson(private.ledger.sampling_rate) if private else Uniform(size)
+        plan = RunPlan(
+            settings=settings,
+            notes=facts,
+            computations=program.computations,
+            initial_state=initial_state,
+            cohort=StoreCohort.of(store, features.data_type, population, sampler),
+            test=test,
             seed=self.seed,
             backend=self.backend,
-            check=_stop_if_diverged,
         )
+        if private is None:
+            return dataclasses.replace(plan, check=_stop_if_diverged), None
+        # It has no check: to stop a run because of its data would reveal something of the data.
+        on_start = functools.partial(private.start, self.seed, self.rounds)
+        return dataclasses.replace(plan, secret=private.key, on_start=on_start), private
+
+    @functools.cached_property
+    def _earlier(self) -> Run:
+        assert self.init_from is not None
+        return Run(self.init_from)
+
+    def _partition(
+        self, directory: RunDirectory, runner: Runner, notes: Mapping[str, Any]
+    ) -> tuple[Store, Features]:
+        if self.init_from is not None:
+            features = inherited_features(notes or self._earlier._notes, self.data, self.algorithm)
+            store = partition_like(features, self.data, directory.file("data"), runner)
+            if self.privacy is None:
+                features.check_trainable(store.columns)
+            return store, features
+        store = self.data.partition(directory.file("data"), runner=runner)
+        return store, fit_features(
+            store.columns,
+            self.data,
+            model=getattr(self.algorithm, "model", None),
+            labelled=self.algorithm.labelled,
+            public=self.privacy is None or self.privacy.public_statistics or store.manifest.public,
+            declared=Declared(labels=tuple(map(str, self.labels)), scales=dict(self.scales or {})),
+        )
+
+    def _split(
+        self, store: Store, features: Features, directory: RunDirectory, runner: Runner
+    ) -> tuple[Population, StoreCohort | None]:
+        """The training clients, and the test cohort."""
+        population = Population.of(store.clients)
+        if not self.evaluated:
+            return population, None
+        if self.test is None:
+            population, testers = hold_out(store.clients)
+            if testers.rows == "test" and not _has_rows(store, testers):
+                _log.warning("The clients are too small to hold rows out. Give --test data.")
+        else:
+            folder = directory.file("test-data")
+            store = self.test.partition(folder, runner=runner, like=store.columns)
+            testers = Population.of(store.clients)
+        return population, StoreCohort.of(store, features.data_type, testers, Everyone())
+
+    def _settings(
+        self, store: Store, test: StoreCohort | None, features: Features, cohort: int
+    ) -> dict[str, Any]:
+        privacy = vars(self.privacy) if self.privacy else {}
+        given = (
+            f"{k}={v}" if v is True else f"{k}={float(v)}"
+            for k, v in privacy.items()
+            if v is not None and v is not False
+        )
+        return {
+            "data": store.fingerprint,
+            "test": test is not None and ("held out" if self.test is None else test.fingerprint),
+            "columns": features.columns,
+            "labels": list(map(str, self.labels)),
+            "scales": [
+                f"{k}={float(m)}:{float(s)}" for k, (m, s) in sorted((self.scales or {}).items())
+            ],
+            "algorithm": type(self.algorithm).__name__.lower(),
+            **{name: _described(value) for name, value in vars(self.algorithm).items()},
+            "privacy": list(given),
+            "cohort": cohort,
+            "seed": self.seed,
+            "backend": self.backend,
+            "init_from": None if self.init_from is None else files.absolute(self.init_from),
+        }
+
+
+def _has_rows(store: Store, testers: Population) -> bool:
+    kept = testers.kept_rows(int(max(store.sizes(range(store.clients)))))
+    return kept is None or len(kept) > 0
 
 
 def _described(setting: Any) -> Any:
-    if isinstance(setting, bool | int | float | str | tuple | None):
+    """As JSON that is the same in every process."""
+    if isinstance(setting, tuple):
+        return list(map(_described, setting))
+    if isinstance(setting, bool | int | float | str | None):
         return setting
-    return getattr(setting, "__qualname__", None) or repr(setting)
+    return getattr(setting, "__qualname__", None) or re.sub(r" at 0x\w+", "", repr(setting))
 
 
 def _stop_if_diverged(commits: Sequence[Commit]) -> None:
     recent = [commit.metrics for commit in commits[-_ROUNDS_OF_DIVERGENCE:]]
     if len(recent) == _ROUNDS_OF_DIVERGENCE and all(
-        0 < m["train/dropped"] == m["train/clients"] for m in recent
+        metrics["train/dropped"] and not metrics["train/examples"] for metrics in recent
     ):
         raise JobError(
             f"Every client's update was non-finite for {len(recent)} rounds, up to round "
-            f"{len(commits)}. Try a lower --client-lr, in a new --out."
+            f"{commits[-1].round}. Try a lower --client-lr, in a new --out."
         )

@@ -1,0 +1,168 @@
+"""The options of `train` that choose the algorithm and its parts."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from beamfed.cli import running
+from beamfed.cli.common import options
+from beamfed.errors import InputError, suggest
+
+_NAMES = ("fedavg", "fedsgd", "fedprox", "fedavgm", "fedadam", "fedyogi", "fedadagrad", "kmeans")
+_SCHEDULES = "exponential:FACTOR, cosine:ROUNDS or warmup:ROUNDS"
+
+
+def _number(help: str, metavar: str = "X", type: type = float) -> dict[str, Any]:
+    return {"type": type, "metavar": metavar, "help": help}
+
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "--model": {
+        "metavar": "NAME",
+        "help": "linear, mlp, cnn, lstm, a .tflite or .onnx file, or module:function.  "
+        "[default: mlp]",
+    },
+    "--freeze": {
+        "multiple": True,
+        "metavar": "PATTERN",
+        "help": "Leave the weights of matching names as they are. May be repeated.",
+    },
+    "--algorithm": {
+        "type": click.Choice(_NAMES),
+        "metavar": "NAME",
+        "help": f"{', '.join(_NAMES)}.  [default: fedavg]",
+    },
+    "--epochs": _number(
+        "Passes over its rows that a client makes a round.  [default: 1]", "E", int
+    ),
+    "--batch-size": _number("Rows a step; 0 for all of a client's.  [default: 10]", "B", int),
+    "--client-lr": _number("The clients' learning rate.  [default: 0.1; for lstm, 1]"),
+    "--client-momentum": _number("Starts from zero each round.  [default: 0]"),
+    "--client-schedule": {"metavar": "KIND:X", "help": f"Of the rate: {_SCHEDULES}."},
+    "--weight-decay": _number("At the clients.  [default: 0]"),
+    "--mu": _number("The weight of FedProx's term.  [default: 0; for fedprox, 0.01]"),
+    "--server-lr": _number("[default: 1; for fedadam and fedyogi, 0.01; for fedadagrad, 0.03]"),
+    "--server-momentum": _number("[default: 0; for fedavgm, fedadam and fedyogi, 0.9]"),
+    "--server-schedule": {"metavar": "KIND:X", "help": "Like --client-schedule."},
+    "--tau": _number("Of fedadam, fedyogi and fedadagrad; higher adapts less.  [default: 0.001]"),
+    "--weighting": {
+        "type": click.Choice(["examples", "uniform"]),
+        "help": "Of clients in the mean.  [default: examples; if private or secure, uniform]",
+    },
+    "--dropout": _number("The chance that a client of the cohort fails to report.", "P"),
+    "--aggregator": {
+        "multiple": True,
+        "metavar": "MODULE:NAME",
+        "help": "Your own, applied before those below. May be repeated.",
+    },
+    "--top-k": _number("Send only this share of each tensor, its largest values.", "SHARE"),
+    "--quantize": _number("Round each value at random to so many bits.", "BITS", int),
+    "--clip": _number("The greatest norm of an update.  [default: none; if private, 1]"),
+    "--adaptive-clip": {
+        "is_flag": True,
+        "default": None,
+        "help": "The clip tracks the median norm, from --clip or 0.1.",
+    },
+    "--secure-sum": _number("Add clipped updates as integers of so many bits.", "BITS", int),
+    "--clusters": _number("Of kmeans.", "K", int),
+}
+
+algorithm_options = options(*(click.option(flag, **details) for flag, details in _OPTIONS.items()))
+
+
+def algorithm_from(arguments: dict[str, Any]) -> Any:
+    """Takes these options out of a command's keyword arguments."""
+    from beamfed.learning import fedavg
+    from beamfed.learning.kmeans import kmeans
+
+    keys = (flag.removeprefix("--").replace("-", "_") for flag in _OPTIONS)
+    given = {key: value for key in keys if (value := arguments.pop(key)) not in (None, ())}
+    name = given.pop("algorithm", "fedavg")
+    if name == "kmeans":
+        _refuse(given, name, *(given.keys() - {"clusters"}))
+        if "clusters" not in given:
+            raise InputError("--algorithm kmeans needs --clusters K.")
+        return kmeans(given["clusters"])
+    _refuse(given, name, "clusters", *("epochs", "batch_size") * (name == "fedsgd"))
+    plain = ("epochs", "batch_size", "weighting", "dropout", "freeze")
+    algorithm = getattr(fedavg, name)(
+        _model(given.get("model", "mlp")),
+        aggregators=_aggregators(given),
+        **{key: given[key] for key in plain if key in given},
+    )
+    if not hasattr(algorithm.server, "tau"):
+        _refuse(given, name, "tau")
+    changes = {
+        "client": _tuned(algorithm.client, given, "client", "weight_decay"),
+        "server": _tuned(algorithm.server, given, "server", "tau"),
+    }
+    if "mu" in given:
+        changes["penalty"] = fedavg.fedprox(algorithm.model, mu=given["mu"]).penalty
+    return dataclasses.replace(algorithm, **changes)
+
+
+def _refuse(given: Mapping[str, Any], algorithm: str, *keys: str) -> None:
+    for key in sorted(given.keys() & keys):
+        raise InputError(
+            f"--{key.replace('_', '-')} does not apply to --algorithm {algorithm}. Leave it out."
+        )
+
+
+def _tuned(optimizer: Any, given: Mapping[str, Any], side: str, own: str) -> Any:
+    keys = {"rate": f"{side}_lr", "momentum": f"{side}_momentum", own: own}
+    changes = {field: given[key] for field, key in keys.items() if key in given}
+    if f"{side}_schedule" in given:
+        changes["schedule"] = _schedule(given[f"{side}_schedule"])
+    try:
+        return dataclasses.replace(optimizer, **changes)
+    except InputError as error:
+        flags = (f"--{key.replace('_', '-')}" for key in keys.values() if key in given)
+        raise InputError(f"{error} Check {' and '.join(flags)}.") from None
+
+
+def _schedule(text: str) -> Any:
+    from beamfed.learning import schedules
+
+    kind, _, number = text.partition(":")
+    try:
+        argument = float(number) if kind == "exponential" else int(number)
+    except ValueError:
+        argument = None
+    if kind not in schedules.__all__ or argument is None:
+        raise InputError(f"A schedule is {_SCHEDULES}, such as cosine:100, not {text!r}.")
+    return getattr(schedules, kind)(argument)
+
+
+def _aggregators(given: Mapping[str, Any]) -> list[Any]:
+    from beamfed.learning import aggregators
+
+    stack = list(map(running.import_object, given.get("aggregator", ())))
+    stack += [
+        getattr(aggregators, key)(given[key]) for key in ("top_k", "quantize") if key in given
+    ]
+    if given.get("adaptive_clip"):
+        stack.append(aggregators.adaptive_clip(*[given["clip"]] if "clip" in given else []))
+    elif "clip" in given:
+        stack.append(aggregators.clip(given["clip"]))
+    if "secure_sum" in given:
+        stack.append(aggregators.secure_sum(given["secure_sum"]))
+    return stack
+
+
+def _model(name: str) -> Any:
+    from beamfed.learning import models
+
+    if name in models.__all__:
+        return getattr(models, name)()
+    if name.lower().endswith((".tflite", ".onnx")):
+        from beamfed.interop.model_files import import_model
+
+        return import_model(name)
+    if ":" in name:
+        return running.import_object(name)
+    raise InputError(
+        f"There is no model '{name}'.{suggest(name, models.__all__)} Choose "
+        f"{', '.join(models.__all__)}, a .tflite or .onnx file, or module:function."
+    )

@@ -1,0 +1,41 @@
+"""What `train` needs of an algorithm."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+from beamfed.federated.computation import Computation
+from beamfed.graph import ops, tree
+from beamfed.graph.core import Value
+from beamfed.learning.features import Features
+
+
+@dataclass(frozen=True)
+class Noising:
+    """What a private run asks of each round."""
+
+    multiplier: float
+    expected_cohort: int
+    clip: float | None
+
+
+@dataclass(frozen=True)
+class Program:
+    """An algorithm bound to data."""
+
+    # Arrays, so that the weights never enter the plan. It has the fields "weights" and "round".
+    state: dict[str, Any]
+    computations: Mapping[str, Computation]  # "next", "evaluate", "predict" and any others
+    clip: str = ""  # in words, for a private run's statement
+
+
+class Algorithm(Protocol):
+    """A frozen dataclass, whose fields are the run's settings."""
+
+    labelled: ClassVar[bool]
+
+    def bind(self, features: Features, seed: int, noising: Noising | None = None) -> Program: ...
+
+
+def select(condition: Value, chosen: Any, otherwise: Any) -> Any:
+    return tree.map_structure(lambda a, b: ops.where(condition, a, b), chosen, otherwise)

@@ -1,0 +1,130 @@
+"""Federated k-means: clients sum their rows by nearest centroid, and the server takes the means."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from beamfed.errors import InputError
+from beamfed.federated.aggregations import federated_sum
+from beamfed.federated.computation import federated_computation, tensor_computation
+from beamfed.federated.placed import federated_broadcast, federated_map
+from beamfed.graph import ops, tracing, tree
+from beamfed.graph.core import Value
+from beamfed.graph.ops.loops import Rows
+from beamfed.graph.types import TensorType, type_at_clients, type_at_server
+from beamfed.learning.algorithm import Noising, Program, select
+from beamfed.learning.features import Features
+from beamfed.privacy.checks import check_count, check_share
+
+_BATCH = 1024
+_SPLIT_STEP = 0.01  # of a cluster's radius
+
+
+@dataclass(frozen=True)
+class KMeans:
+    clusters: int
+    memory: float
+    labelled: ClassVar[bool] = False
+
+    def bind(self, features: Features, seed: int, noising: Noising | None = None) -> Program:
+        if noising:
+            raise InputError("k-means has no private form. Leave out the privacy settings.")
+
+        def points(inputs: Any) -> Value:
+            return ops.reshape(ops.cast(features.encode(inputs), np.float32), (None, -1))
+
+        rows = features.data_type
+        inputs = tracing.trace(lambda rows: features.inputs(rows.stack()), rows).result
+        x = tracing.trace(points, inputs).result
+        assert isinstance(x, TensorType)
+        if not x.dims[1]:
+            raise InputError("k-means needs rows of one size, such as numbers or images.")
+        weights = {"centroids": np.zeros((self.clusters, x.dims[1]), np.float32)}
+        state = {"weights": weights, "sizes": np.zeros(self.clusters), "round": np.int32(0)}
+        types = type_at_server(tracing.type_of(state)), type_at_clients(rows)
+
+        def at_client(centroids: Value, rows: Rows) -> Any:
+            def add(totals: Any, batch: Any) -> Any:
+                found = _by_cluster(centroids, points(features.inputs(batch)))
+                return tree.map_structure(ops.add, totals, found)
+
+            nothing = ops.zeros(self.clusters, np.float64)
+            zero = {"sums": ops.zeros_like(centroids), "sizes": nothing, "costs": nothing}
+            totals = rows.batch(_BATCH).reduce(zero, add)
+            finite = ops.isfinite(totals["costs"].sum())
+            counts = {"clients": 1, "dropped": ops.cast(~finite, np.int32)}
+            return {**select(finite, totals, zero), **counts}
+
+        def totals_of(state: Any, data: Any) -> Any:
+            centroids = federated_broadcast(state.weights.centroids)
+            return federated_sum(federated_map(at_client, (centroids, data)))
+
+        @federated_computation(*types)
+        def next_round(state: Any, data: Any) -> Any:
+            totals = totals_of(state, data)
+            after = federated_map(self._moved, (state, totals))
+            return after, federated_map(lambda totals: {"train": _metrics(totals)}, totals)
+
+        @federated_computation(*types)
+        def evaluate(state: Any, data: Any) -> Any:
+            return {"test": {"loss": federated_map(_metrics, totals_of(state, data)).loss}}
+
+        @tensor_computation(tracing.type_of(weights), inputs)
+        def predict(weights: Any, inputs: Any) -> Any:
+            squared = _squared_distances(weights["centroids"], points(inputs))
+            return {"distances": ops.sqrt(squared), "cluster": squared.argmin(-1)}
+
+        return Program(state, {"next": next_round, "evaluate": evaluate, "predict": predict})
+
+    def _moved(self, state: Any, totals: Any) -> Any:
+        old, kept = state["weights"]["centroids"], self.memory * state["sizes"]
+        sizes = kept + totals["sizes"]
+        means = (kept[:, None] * old + totals["sums"]) / sizes[:, None]
+        # An empty cluster moves beside the costliest, and takes a part of it in the next round.
+        # That is also how the clusters begin, so that no client's row is ever a centroid.
+        empty, costliest = (sizes < 1)[:, None], totals["costs"].argmax()
+        radius = ops.sqrt(totals["costs"][costliest] / totals["sizes"][costliest] / old.shape[1])
+        steps = _SPLIT_STEP * radius * ops.random_normal(ops.random_key("split"), old.shape)
+        centroids = ops.cast(ops.where(empty, means[costliest] + steps, means), np.float32)
+        # The sizes of a cluster that is about to be split say nothing about its parts.
+        sizes = ops.where(empty.any() & (ops.arange(self.clusters) == costliest), 0, sizes)
+        after = {"weights": {"centroids": centroids}, "sizes": sizes, "round": state["round"]}
+        return {**select(totals["sizes"].sum() > 0, after, state), "round": state["round"] + 1}
+
+
+def _squared_distances(centroids: Value, x: Value) -> Value:
+    lengths = ops.square(x).sum(1)[:, None] + ops.square(centroids).sum(1)
+    return ops.maximum(lengths - 2 * ops.matmul(x, ops.transpose(centroids)), 0)
+
+
+def _by_cluster(centroids: Value, x: Value) -> dict[str, Value]:
+    squared = _squared_distances(centroids, x)
+    members = ops.one_hot(squared.argmin(1), centroids.shape[0])
+    return {
+        "sums": ops.matmul(ops.transpose(members), x),
+        "sizes": ops.cast(members.sum(0), np.float64),
+        "costs": ops.cast((members * squared).sum(0), np.float64),
+    }
+
+
+def _metrics(totals: Any) -> dict[str, Value]:
+    examples = totals["sizes"].sum()
+    return {
+        "loss": totals["costs"].sum() / ops.maximum(examples, 1),
+        "clients": totals["clients"],
+        "dropped": totals["dropped"],
+        "examples": ops.cast(examples, np.int64),
+        "upload_bytes": np.int64(4 * ops.size(totals["sums"]) + 16 * ops.size(totals["sizes"])),
+    }
+
+
+def kmeans(clusters: int, *, memory: float = 0.5) -> KMeans:
+    """Clusters the encoded features. The loss is a row's squared distance to its centroid.
+
+    A centroid is the mean of its rows in this round and in earlier ones, whose weight is
+    multiplied by `memory` each round. With 0 and the whole population, this is Lloyd's algorithm.
+    """
+    check_count("--clusters", clusters, 1)
+    check_share("The memory of k-means", memory)
+    return KMeans(int(clusters), float(memory))

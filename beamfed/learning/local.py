@@ -1,0 +1,117 @@
+"""A client's part of a round of federated averaging."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from beamfed.graph import ops, tree
+from beamfed.graph.core import Value
+from beamfed.graph.gradients import value_and_grad
+from beamfed.graph.net import Role
+from beamfed.graph.ops.loops import Rows
+from beamfed.learning.optimizers import Optimizer
+from beamfed.learning.task import Task, Weights
+
+# A term of a client's objective, from its weights and those with which it started the round.
+Penalty: TypeAlias = Callable[[Weights, Weights], Value]
+_ALL_ROWS = np.iinfo(np.int32).max
+
+
+@dataclass(frozen=True)
+class Proximal:
+    """FedProx's term (Li et al., 2020): mu / 2 times the squared distance from the start."""
+
+    mu: float
+
+    def __call__(self, weights: Weights, start: Weights) -> Value:
+        return self.mu / 2 * sum(ops.square(weights[name] - start[name]).sum() for name in start)
+
+
+@dataclass(frozen=True)
+class LocalTraining:
+    task: Task
+    optimizer: Optimizer
+    epochs: int
+    batch_size: int
+    penalty: Penalty | None
+    dropout: float
+
+    def __call__(self, weights: Weights, finished: Value, rows: Rows) -> dict[str, Any]:
+        """The update, the change in the statistics, and metrics.
+
+        All are zero for a client that drops out or whose result is not finite.
+        """
+        start, statistics = (
+            {name: weights[name] for name in self.task.model.names(role)}
+            for role in (Role.TRAINABLE, Role.STATISTIC)
+        )
+        end = self._trained(weights, start, statistics, finished, rows)
+        update = tree.map_structure(ops.subtract, start, end["weights"])
+        drift = tree.map_structure(
+            lambda new, old: ops.cast(new, np.float64) - ops.cast(old, np.float64),
+            end["statistics"],
+            statistics,
+        )
+        # One pass over the update, which also catches values that would overflow when weighted.
+        squares = sum(ops.dot(x, x) for x in map(ops.ravel, tree.leaves((update, drift))))
+        counted = finite = ops.isfinite(squares) & ops.isfinite(end["loss"])
+        events = {"clients": True, "dropped": ~finite}
+        if self.dropout:
+            stays = ops.random_uniform(ops.random_key("dropout")) >= self.dropout
+            counted = finite & stays
+            events |= {"dropped": ~finite & stays, "dropouts": ~stays}
+        examples = ops.where(counted, rows.count(), 0)
+        found = {
+            "update": update,
+            "drift": drift,
+            "loss": end["loss"] / self.epochs / ops.cast(ops.maximum(examples, 1), np.float32),
+        }
+        return {
+            **tree.map_structure(lambda x: ops.where(counted, x, 0), found),
+            "examples": examples,
+            "counts": tree.map_structure(
+                lambda x: ops.cast(x, np.int64), {**events, "examples": examples}
+            ),
+        }
+
+    def _trained(
+        self, weights: Weights, start: Weights, statistics: Weights, finished: Value, rows: Rows
+    ) -> Any:
+        def step(carry: Any, batch: Any) -> Any:
+            def objective(own: Weights) -> tuple[Value, Any]:
+                now = {**weights, **carry["statistics"], **own}
+                loss, statistics = self.task.loss(now, batch, carry["key"])
+                total = loss if self.penalty is None else loss + self.penalty(own, start)
+                return total, (loss, statistics)
+
+            own = carry["weights"]
+            (_, (loss, statistics)), gradients = value_and_grad(objective, has_aux=True)(own)
+            state, own = self.optimizer.step(carry["optimizer"], own, gradients, finished)
+            size = ops.cast(ops.size(tree.leaves(batch)[0], 0), np.float32)
+            return {
+                "weights": own,
+                "statistics": statistics,
+                "optimizer": state,
+                "loss": carry["loss"] + loss * size,
+                # The backend drops this chain from the loop if the model never asks for a key.
+                "key": ops.fold_in(carry["key"], 0),
+            }
+
+        def epoch(carry: Any, index: Value) -> Any:
+            if not self.batch_size:
+                return rows.batch(_ALL_ROWS).reduce(carry, step)
+            order = ops.fold_in(ops.random_key("shuffle"), index)
+            return rows.shuffle(order).batch(self.batch_size).reduce(carry, step)
+
+        carry = {
+            "weights": start,
+            "statistics": statistics,
+            "optimizer": self.optimizer.init(start),
+            "loss": np.float32(0),
+            "key": ops.random_key("model"),
+        }
+        if self.epochs == 1:
+            return epoch(carry, 0)
+        return Rows.of(ops.arange(self.epochs)).reduce(carry, epoch)

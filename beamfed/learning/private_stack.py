@@ -1,0 +1,46 @@
+"""The stacks of aggregators for which a private run's epsilon holds."""
+
+from collections.abc import Sequence
+
+from beamfed.errors import InputError
+from beamfed.learning.aggregators import (
+    AdaptiveClip,
+    Clip,
+    GaussianNoise,
+    Quantize,
+    SecureSum,
+    TopK,
+    clip,
+)
+from beamfed.learning.stacking import Aggregator, AtClients
+
+DEFAULT_CLIP = 1.0
+
+
+def private_stack(parts: Sequence[Aggregator], norm: float | None) -> tuple[Aggregator, ...]:
+    """The stack with its noise: changes within each client, one clip, noise, and then the sum.
+
+    Any other part could lengthen a clipped update, or take something to the server unnoised.
+    """
+    before = list(parts)
+    after = [before.pop()] if before and type(before[-1]) is SecureSum else []
+    if before and type(before[-1]) in (Clip, AdaptiveClip):
+        if norm is not None:
+            raise InputError("The aggregators already have a clip. Leave it out of bf.Privacy.")
+        clipping = before.pop()
+    else:
+        clipping = clip(DEFAULT_CLIP if norm is None else norm)
+    for part in before:
+        if type(part) not in (AtClients, Quantize, TopK):
+            raise InputError(
+                f"Epsilon would not hold with {part!r} where it is. A private run's aggregators "
+                "are, in order: top_k, quantize or functions of one update; one clip; secure_sum."
+            )
+    return (*before, clipping, GaussianNoise(), *after)
+
+
+def describe_clip(parts: Sequence[Aggregator]) -> str:
+    clipping = next(part for part in parts if isinstance(part, Clip | AdaptiveClip))
+    if isinstance(clipping, Clip):
+        return f"a norm of {clipping.norm:g}"
+    return f"a norm that starts at {clipping.start:g} and adapts by a noised count"

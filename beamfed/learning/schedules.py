@@ -1,0 +1,56 @@
+"""Schedules: functions from the number of finished rounds, a float, to a factor of the rate."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from beamfed.graph import ops
+from beamfed.graph.core import Value
+from beamfed.privacy.checks import check_count, check_positive
+
+__all__ = ["cosine", "exponential", "warmup"]
+
+Schedule: TypeAlias = Callable[[Value], Value]
+
+
+@dataclass(frozen=True)
+class Exponential:
+    factor: float
+
+    def __call__(self, finished: Value) -> Value:
+        return ops.power(self.factor, finished)
+
+
+@dataclass(frozen=True)
+class Cosine:
+    rounds: int
+
+    def __call__(self, finished: Value) -> Value:
+        return (1 + ops.cos(math.pi * ops.minimum(finished / self.rounds, 1))) / 2
+
+
+@dataclass(frozen=True)
+class Warmup:
+    rounds: int
+
+    def __call__(self, finished: Value) -> Value:
+        return ops.minimum((finished + 1) / self.rounds, 1)
+
+
+def exponential(factor: float) -> Schedule:
+    """Multiplies the rate by `factor` after each round."""
+    check_positive("An exponential schedule's factor", factor)
+    return Exponential(float(factor))
+
+
+def cosine(rounds: int) -> Schedule:
+    """Half a cosine, from the full rate in the first round to zero after so many."""
+    check_count("A cosine schedule's length", rounds, 1)
+    return Cosine(int(rounds))
+
+
+def warmup(rounds: int) -> Schedule:
+    """Rises in equal steps, to the full rate in the last of so many rounds."""
+    check_count("A warm-up's length", rounds, 1)
+    return Warmup(int(rounds))

@@ -1,0 +1,70 @@
+"""The plain statement of what a private run's epsilon covers."""
+
+import math
+import textwrap
+
+from beamfed.privacy.ledger import Ledger
+from beamfed.privacy.settings import Privacy
+
+
+def statement(ledger: Ledger, rounds: int, privacy: Privacy, clip: str, public_data: bool) -> str:
+    """For the run as it is after so many rounds. `clip` is in words."""
+    epsilon = ledger.epsilon(rounds)
+    if math.isinf(epsilon):
+        headline = "This run adds no noise, so epsilon is infinite and it protects no one."
+    else:
+        headline = (
+            f"After {rounds:,} rounds, the model is ({_rounded_up(epsilon)}, {ledger.delta:g})-"
+            "differentially private with respect to adding or removing one client, with all of "
+            "its rows. `beamfed inspect` gives epsilon for the rounds that are committed now."
+        )
+    if ledger.reproducible:
+        headline = (
+            "NOT PRIVATE: the key of this run, or of one that it started from, follows from the "
+            f"seed, so anyone can subtract the noise. Had it been secret: {headline}"
+        )
+    earlier = sum(phase.rounds for phase in ledger.earlier)
+    method = [
+        f"Each round takes each training client with probability {ledger.sampling_rate:.6g}.",
+        f"Each update is clipped to {clip}, and the clients count equally.",
+        f"The sum gets Gaussian noise, with the noise multiplier {ledger.noise_multiplier:g}, and "
+        "is divided by the expected size of the cohort.",
+        "Epsilon is an upper bound from dp-accounting's privacy loss distributions."
+        + f" It includes {earlier:,} rounds of the runs that this one started from."
+        * bool(earlier),
+    ]
+    covered = [
+        "The server's state after each round, and the models exported from it.",
+        "The model's own running statistics, if it has any: they keep their first values.",
+    ]
+    taken_as_public = (
+        "The columns' statistics, categories and label names, which the exported model holds. "
+        "They were taken as public."
+    )
+    if public_data or privacy.public_statistics:
+        exposed = [taken_as_public]
+    else:
+        exposed = []
+        covered.append("The model's features: declared scales and labels, and hashed categories.")
+    if privacy.public_init:
+        exposed.append("The data of the run that this one started from. It was taken as public.")
+    exposed += [
+        "The history, the events and reports. Their metrics, on training and test clients alike, "
+        "have no noise, and they show each cohort's size.",
+        "The rest of the run's folder, which may hold a copy of the data, and holds the secret "
+        "key. Share an exported model, never the folder.",
+        "The number of clients, and the columns' names, kinds and shapes: all taken as known.",
+        "Other runs on the same clients, such as those that chose this one's settings.",
+        "A person who is several clients, as after --split-into.",
+        "Attacks on the floating-point form of the noise, and anyone who sees the server at work.",
+    ]
+    sections = {"Method": method, "Covered": covered, "Not covered": exposed}
+    lines = [textwrap.fill(headline, 100)]
+    for title, items in sections.items():
+        bullets = (textwrap.fill(f"- {item}", 100, subsequent_indent="  ") for item in items)
+        lines += ["", title, *bullets]
+    return "\n".join(lines) + "\n"
+
+
+def _rounded_up(epsilon: float) -> str:
+    return f"{math.ceil(epsilon * 1e4) / 1e4:.10g}"

@@ -1,0 +1,72 @@
+"""What privacy adds to a run's folder: a ledger in the manifest, a secret key and a statement."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from beamfed.errors import InputError
+from beamfed.privacy.ledger import Ledger, open_ledger
+from beamfed.privacy.secret import KeyFile
+from beamfed.privacy.settings import Privacy
+from beamfed.privacy.statement import statement
+from beamfed.records import files
+from beamfed.runtime.directory import RunDirectory
+from beamfed.runtime.run import Run
+
+STATEMENT_FILE = "privacy.txt"
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PrivateRun:
+    directory: RunDirectory
+    privacy: Privacy
+    ledger: Ledger
+    clip: str
+    public_data: bool
+
+    @property
+    def key(self) -> KeyFile:
+        return KeyFile(self.directory.file("secret.key"))
+
+    def start(self, seed: int, rounds: int) -> None:
+        # With the earlier rounds in it, even a reproducible key is new after --init-from.
+        known = f"{seed}/{self.ledger.earlier}" if self.privacy.reproducible else None
+        self.key.create(known)
+        self.write_statement(rounds)
+
+    def write_statement(self, rounds: int) -> None:
+        text = statement(self.ledger, rounds, self.privacy, self.clip, self.public_data)
+        files.write_atomic(self.directory.file(STATEMENT_FILE), text.encode())
+
+
+def new_ledger(
+    privacy: Privacy, cohort: int, population: int, rounds: int, earlier: Run | None
+) -> Ledger:
+    carried = None
+    if earlier and "privacy" in earlier._notes:
+        carried = Ledger.from_json(earlier._notes["privacy"]), earlier.round
+    elif earlier and not (privacy.public_init or earlier._notes.get("public")):
+        raise InputError(
+            f"{earlier.path} was trained without privacy, so a run that starts from it has none "
+            "for the same clients. If its data is no secret, say so with --public-init."
+        )
+    ledger = open_ledger(privacy, cohort, population, rounds, carried)
+    if ledger.delta >= 1 / population:
+        _log.warning(
+            "Delta %g allows a whole client of %d to be revealed. Choose one far under %.2g.",
+            *(ledger.delta, population, 1 / population),
+        )
+    return ledger
+
+
+def resumed_ledger(saved: Mapping[str, Any], rounds: int) -> Ledger:
+    ledger = Ledger.from_json(saved)
+    if ledger.most_rounds is not None and rounds > ledger.most_rounds:
+        raise InputError(
+            f"The privacy budget was made for {ledger.most_rounds} rounds, and {rounds} would "
+            f"bring epsilon to {ledger.epsilon(rounds):.4g}. To spend more, start another --out "
+            "with --init-from and a higher --epsilon."
+        )
+    return ledger
