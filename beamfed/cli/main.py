@@ -1,9 +1,13 @@
 """The entry point: finds the command, and turns errors into one message and an exit status."""
 
+import atexit
+import contextlib
 import importlib
 import logging
+import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 
 import click
@@ -23,6 +27,7 @@ COMMANDS = (
     "inspect",
     "report",
 )
+_log = logging.getLogger(__name__)
 
 
 class _Commands(click.Group):
@@ -54,7 +59,10 @@ def run(arguments: Sequence[str]) -> int:
         error.show()
         return 2
     except (InputError, JobError, OSError) as error:
-        click.echo(f"Error: {error}", err=True)
+        from beamfed.runners.failures import describe
+
+        _log.debug("The command failed.", exc_info=True)
+        click.echo(f"Error: {describe(error)}", err=True)
         wrong_path = FileNotFoundError | IsADirectoryError | NotADirectoryError | PermissionError
         return 2 if isinstance(error, InputError | wrong_path) else 1
     except (click.Abort, KeyboardInterrupt):
@@ -65,7 +73,36 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    warnings = logging.StreamHandler()
-    warnings.setFormatter(logging.Formatter("Warning: %(message)s"))
-    logging.getLogger("beamfed").addHandler(warnings)
-    sys.exit(run(sys.argv[1:]))
+    _set_up_logging()
+    status = run(sys.argv[1:])
+    if status in (1, 130):
+        _exit_now(status)
+    sys.exit(status)
+
+
+def _set_up_logging() -> None:
+    if os.environ.get("BEAMFED_DEBUG"):
+        logging.basicConfig(level=logging.INFO)
+        logging.getLogger("beamfed").setLevel(logging.DEBUG)
+        return
+    # Beam logs, and its threads print, the tracebacks of what the driver tells in one message.
+    logging.root.addHandler(logging.NullHandler())
+    threading.excepthook = lambda _: None
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    logging.getLogger("beamfed").addHandler(handler)
+    logging.getLogger("beamfed").setLevel(logging.INFO)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "Warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
+
+
+def _exit_now(status: int) -> None:
+    """Python would wait for the threads of an abandoned job, which may never end."""
+    atexit._run_exitfuncs()  # these stop any job server that Beam started
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)

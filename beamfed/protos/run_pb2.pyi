@@ -26,21 +26,25 @@ class RunManifest(_message.Message):
     FORMAT_VERSION_FIELD_NUMBER: _builtins.int
     SETTINGS_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
+    PROVENANCE_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     settings: _builtins.str
     """JSON: all that decides the result; a resumed run must match it"""
     notes: _builtins.str
     """JSON: what was derived from the settings, such as feature statistics"""
+    provenance: _builtins.str
+    """JSON: digests of the plan, and of the code that it was traced from"""
     def __init__(
         self,
         *,
         format_version: _builtins.int = ...,
         settings: _builtins.str = ...,
         notes: _builtins.str = ...,
+        provenance: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format_version", b"format_version", "notes", b"notes", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format_version", b"format_version", "notes", b"notes", "provenance", b"provenance", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -121,9 +125,12 @@ class Commit(_message.Message):
     STATE_SHA256_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
+    WALL_TIME_FIELD_NUMBER: _builtins.int
     round: _builtins.int
     state_sha256: _builtins.str
     seconds: _builtins.float
+    wall_time: _builtins.float
+    """seconds since 1970"""
     @_builtins.property
     def metrics(self) -> _containers.RepeatedCompositeFieldContainer[Global___Commit.Metric]: ...
     def __init__(
@@ -133,10 +140,11 @@ class Commit(_message.Message):
         state_sha256: _builtins.str = ...,
         seconds: _builtins.float = ...,
         metrics: _abc.Iterable[Global___Commit.Metric] | None = ...,
+        wall_time: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["metrics", b"metrics", "round", b"round", "seconds", b"seconds", "state_sha256", b"state_sha256"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["metrics", b"metrics", "round", b"round", "seconds", b"seconds", "state_sha256", b"state_sha256", "wall_time", b"wall_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,10 +1,12 @@
-"""Files on a local disk or on any of Beam's `FileSystems` (`gs://`, `s3://`).
+"""Files on a local disk or in an object store (`gs://`, `s3://`, or any that Beam knows).
 
 Local paths go straight to the operating system, which spares `inspect` and the interpreter the
 import of Beam, and allows an atomic rename.
 """
 
 import contextlib
+import functools
+import io
 import os
 import shutil
 import tempfile
@@ -12,8 +14,11 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
+from beamfed.records.remote import system_of
+
 PathLike = str | os.PathLike[str]
 PARTIAL_PREFIX = ".partial-"
+_REMOTE_BUFFER_BYTES = 1 << 22
 
 
 def is_remote(path: str) -> bool:
@@ -31,44 +36,41 @@ def join(folder: str, *names: str) -> str:
 
 
 def exists(path: str) -> bool:
-    return bool(_beam().exists(path)) if is_remote(path) else os.path.exists(path)
+    if not is_remote(path):
+        return os.path.exists(path)
+    try:
+        size(path)
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def size(path: str) -> int:
-    return (
-        int(_beam().get_filesystem(path).size(path)) if is_remote(path) else os.stat(path).st_size
-    )
+    if not is_remote(path):
+        return os.stat(path).st_size
+    with system_of(path) as system:
+        return system.size(path)
 
 
 def list_names(folder: str) -> list[str]:
     """The sorted names directly inside a folder; none if it does not exist."""
     if not is_remote(folder):
         return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
-    prefix = join(folder, "")
-    found = _beam().match([prefix + "**"])[0].metadata_list
-    return sorted({entry.path.removeprefix(prefix).split("/")[0] for entry in found})
+    with system_of(folder) as system:
+        return sorted(system.names(join(folder, "")) - {""})
 
 
 def open_read(path: str) -> IO[bytes]:
     if not is_remote(path):
         return open(path, "rb")
-    if not exists(path):
-        raise FileNotFoundError(2, "No such file", path)
-    stream: IO[bytes] = _beam().open(path, compression_type="uncompressed")
-    return stream
+    return io.BufferedReader(_RemoteReader(path), _REMOTE_BUFFER_BYTES)
 
 
 @contextlib.contextmanager
 def open_ranges(path: str) -> Iterator[Callable[[int, int], bytes]]:
     """Yields `read(length, offset)`, which gives fewer bytes only at the end of the file."""
     if is_remote(path):
-        with open_read(path) as stream:
-
-            def read(length: int, offset: int) -> bytes:
-                stream.seek(offset)
-                return stream.read(length)
-
-            yield read
+        yield functools.partial(_read_range, path, size(path))
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -78,16 +80,18 @@ def open_ranges(path: str) -> Iterator[Callable[[int, int], bytes]]:
 
 
 @contextlib.contextmanager
-def open_atomic(path: str) -> Iterator[IO[bytes]]:
-    """Opens a file that appears whole when the block ends, or not at all."""
-    if is_remote(path):
-        # An upload appears when it is closed, so a failed block must never reach the stream.
+def open_atomic(path: str, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Opens a file that appears whole when the block ends, or not at all.
 
+    Unless it is `durable`, a power cut may leave it empty.
+    """
+    if is_remote(path):
+        # An upload appears when it ends, so a failed block must never reach one.
         with tempfile.TemporaryFile() as spool:
             yield spool
             spool.seek(0)
-            with _beam().create(path, compression_type="uncompressed") as upload:
-                shutil.copyfileobj(spool, upload)
+            with system_of(path) as system:
+                system.upload(path, spool)
         return
     folder = os.path.dirname(path) or "."
     os.makedirs(folder, exist_ok=True)
@@ -95,12 +99,15 @@ def open_atomic(path: str) -> Iterator[IO[bytes]]:
     try:
         with open(aside, "wb") as stream:
             yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
+            if durable:
+                stream.flush()
+                os.fsync(stream.fileno())
         os.replace(aside, path)
-    except BaseException:
+    except BaseException as error:
         with contextlib.suppress(OSError):
             os.remove(aside)
+        if isinstance(error, OSError) and error.errno and error.filename in (None, aside):
+            raise OSError(error.errno, error.strerror, path) from None
         raise
 
 
@@ -109,24 +116,67 @@ def write_atomic(path: str, content: bytes) -> None:
         stream.write(content)
 
 
+def sync_folder(folder: str) -> None:
+    """Makes the names in a local folder outlast a power cut, where the file system can."""
+    if is_remote(folder):
+        return
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def delete(paths: Iterable[str]) -> None:
-    """Deletes files; those already gone are no error."""
+    """Deletes files, in order; those already gone are no error."""
     for path in paths:
-        if not is_remote(path):
-            with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):
+            if is_remote(path):
+                with system_of(path) as system:
+                    system.delete(path)
+            else:
                 os.remove(path)
-        elif exists(path):
-            _beam().delete([path])
 
 
 def delete_tree(folder: str) -> None:
-    if not is_remote(folder):
+    if is_remote(folder):
+        with system_of(folder) as system:
+            system.delete_tree(join(folder, ""))
+    else:
         shutil.rmtree(folder, ignore_errors=True)
-    elif list_names(folder):
-        _beam().delete([join(folder, "")])
 
 
-def _beam() -> Any:
-    from apache_beam.io.filesystems import FileSystems
+def _read_range(path: str, end: int, length: int, offset: int) -> bytes:
+    if (length := min(length, end - offset)) <= 0:
+        return b""
+    with system_of(path) as system:
+        return system.read(path, length, offset)
 
-    return FileSystems
+
+class _RemoteReader(io.RawIOBase):
+    def __init__(self, path: str) -> None:
+        self.name, self._position, self._size = path, 0, size(path)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readall(self) -> bytes:
+        return self._take(self._size)
+
+    def readinto(self, buffer: Any) -> int:
+        found = self._take(len(buffer))
+        buffer[: len(found)] = found
+        return len(found)
+
+    def _take(self, length: int) -> bytes:
+        found = _read_range(self.name, self._size, length, self._position)
+        self._position += len(found)
+        return found

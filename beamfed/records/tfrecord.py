@@ -36,9 +36,9 @@ def frame(payload: bytes) -> tuple[bytes, bytes, bytes]:
     return header, payload, _FOOTER.pack(_checksum(payload))
 
 
-def write_records(path: str, payloads: Iterable[bytes]) -> None:
-    """Writes a whole file atomically."""
-    with files.open_atomic(path) as stream:
+def write_records(path: str, payloads: Iterable[bytes], durable: bool = True) -> None:
+    """Writes a whole file atomically. See `files.open_atomic`."""
+    with files.open_atomic(path, durable) as stream:
         for payload in payloads:
             stream.writelines(frame(payload))
 

@@ -5,12 +5,18 @@ message travels inside the text, in an envelope that survives any quoting.
 """
 
 import contextlib
+import errno
+import logging
 import re
 from collections.abc import Iterator
 
 from beamfed.errors import InputError, JobError
 
 _ENVELOPE = re.compile(r"beamfed-(input|job)-([0-9a-f]+)-end")
+_STACK_LINE = re.compile(r"\s|Traceback|During handling|The above exception|[\"'>)]*$")
+# Where Beam logs a worker's traceback before it raises the same error.
+_LOGGERS = ("", "apache_beam.runners.common", "apache_beam.runners.worker.sdk_worker")
+_FULL_DISK = "Free some space, and run the same command again."
 
 
 @contextlib.contextmanager
@@ -21,18 +27,53 @@ def reporting(where: str = "") -> Iterator[None]:
     except Exception as error:
         if _ENVELOPE.search(str(error)):
             raise
-        message = ": ".join(filter(None, [where, str(error) or type(error).__name__]))
+        message = ": ".join(filter(None, [where, describe(error)]))
         kind = "input" if isinstance(error, InputError) else "job"
         sealed = message.encode(errors="replace").hex()
         raise RuntimeError(f"{message} [beamfed-{kind}-{sealed}-end]") from error
 
 
+def describe(error: BaseException) -> str:
+    if not isinstance(error, OSError) or not error.strerror:
+        return str(error) or type(error).__name__
+    cause = ": ".join(str(part) for part in (error.filename, error.strerror.rstrip(".")) if part)
+    return f"{cause}. {_FULL_DISK}" if error.errno in (errno.ENOSPC, errno.EDQUOT) else f"{cause}."
+
+
 def explain(error: Exception) -> Exception:
     """The driver's error for a pipeline that failed with this one."""
-    if found := _ENVELOPE.search(str(error)):
+    text = str(error)
+    if found := _ENVELOPE.search(text):
         message = bytes.fromhex(found[2]).decode()
         return InputError(message) if found[1] == "input" else JobError(message)
     if isinstance(error, InputError | JobError):
         return error
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    return JobError(f"The Beam job failed: {lines[-1]}")
+    if missing := re.search(r"No module named \W*([\w.]+)", text):
+        return JobError(f"The workers cannot import {missing[1]}. Install it where they run.")
+    if callable(details := getattr(error, "details", None)):  # gRPC's
+        return JobError(
+            f"The job server was lost or refused the job: {details()}. "
+            "Check it, and run the same command again."
+        )
+    lines = [line for line in text.splitlines() if not _STACK_LINE.match(line)]
+    return JobError(f"The Beam job failed: {lines[-1] if lines else type(error).__name__}")
+
+
+@contextlib.contextmanager
+def told_once() -> Iterator[None]:
+    """Keeps the errors that the driver will raise out of its log."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        if record.levelno < logging.ERROR:
+            return True
+        error = record.exc_info[1] if record.exc_info else None
+        told = _ENVELOPE.search(f"{record.msg} {record.args} {error}")
+        return not told and not isinstance(error, KeyboardInterrupt)
+
+    for name in _LOGGERS:
+        logging.getLogger(name).addFilter(is_news)
+    try:
+        yield
+    finally:
+        for name in _LOGGERS:
+            logging.getLogger(name).removeFilter(is_news)

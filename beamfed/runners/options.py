@@ -8,6 +8,13 @@ from typing import Any, NoReturn
 
 from beamfed.errors import InputError, suggest
 
+STALL_FLAG = "--stall_timeout"  # beamfed's own, given among Beam's
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"In Beam's flags: {message}.")
+
 
 @contextlib.contextmanager
 def host_logging_kept() -> Iterator[None]:
@@ -28,25 +35,41 @@ def import_beam() -> Any:
     return apache_beam
 
 
+def split_stall_timeout(flags: Sequence[str]) -> tuple[float | None, list[str]]:
+    """The seconds given with `--stall_timeout`, and the other flags."""
+    if isinstance(flags, str):
+        raise InputError(f"Give Beam's flags as a list, such as {flags.split()}.")
+    parser = _Parser(allow_abbrev=False, add_help=False)
+    parser.add_argument(STALL_FLAG, type=float, dest="seconds")
+    found, others = parser.parse_known_args(list(flags))
+    if found.seconds is not None and not found.seconds > 0:
+        raise InputError(f"{STALL_FLAG} takes a number of seconds above 0.")
+    return found.seconds, others
+
+
 def parse_flags(flags: Sequence[str], other_known: Iterable[str] = ()) -> Any:
-    """`PipelineOptions` of these flags alone. A misspelt flag may resemble `other_known` too."""
-    options_type = import_beam().options.pipeline_options.PipelineOptions
+    """`PipelineOptions` of these flags alone. A misspelt flag may resemble `other_known` too.
+
+    From here on, remote files are reached as the flags say (`--s3_endpoint_url`, say).
+    """
+    beam, flags = import_beam(), split_stall_timeout(flags)[1]
+    options_type = beam.options.pipeline_options.PipelineOptions
     if flags:
         parser = _beam_parser(options_type)
         if unknown := parser.parse_known_args(flags)[1]:
             name = unknown[0].split("=")[0]
-            known = [*other_known, *parser._option_string_actions]
+            known = [*other_known, *parser._option_string_actions, STALL_FLAG]
             kind = "flag" if name.startswith("-") else "argument"
             raise InputError(f"Unknown {kind} {name}.{suggest(name, known)}")
-    return options_type(list(flags))
+        beam.io.filesystems.FileSystems.set_options(options_type(flags))
+    return options_type(flags)
 
 
 def _beam_parser(options_type: Any) -> argparse.ArgumentParser:
     from apache_beam.options.pipeline_options import _BeamArgumentParser
 
-    class Parser(_BeamArgumentParser):
-        def error(self, message: str) -> NoReturn:
-            raise InputError(f"In Beam's flags: {message}.")
+    class Parser(_Parser, _BeamArgumentParser):
+        pass
 
     parser = Parser(allow_abbrev=False, add_help=False, conflict_handler="resolve")
     for group in options_type.__subclasses__():

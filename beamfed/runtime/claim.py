@@ -7,30 +7,57 @@ from collections.abc import Iterator
 from beamfed.errors import InputError
 from beamfed.records import files
 from beamfed.runtime.directory import RunDirectory, is_run
+from beamfed.runtime.locks import LOCK, locked
 
 # What a driver killed before its manifest may have left.
-_OWN_NAMES = ("data", "test-data", "plan.tfrecord", "states", "secret.key", "lock")
+_OWN_NAMES = ("data", "test-data", "plan.tfrecord", "states", "secret.key", LOCK)
 
 
 @contextlib.contextmanager
 def claimed(out: files.PathLike) -> Iterator[RunDirectory]:
+    """Locks the run's folder. A refused input leaves no trace in a folder that was new."""
     directory = RunDirectory(files.absolute(out))
-    names = files.list_names(directory.path)
-    foreign = [n for n in names if n not in _OWN_NAMES and not n.startswith(".")]
-    if not is_run(directory.path) and (foreign or os.path.isfile(directory.path)):
-        raise InputError(f"{out} holds files that are not a run's. Choose another --out.")
+    _check_is_free(directory, out)
     created = _missing_folders(directory.path)
     try:
-        yield directory
-    except (ValueError, TypeError):
-        if not names and not is_run(directory.path):
-            for name in files.list_names(directory.path):
-                files.delete_tree(directory.file(name))
-                files.delete([directory.file(name)])
-            for folder in created:
-                with contextlib.suppress(OSError):
-                    os.rmdir(folder)
-        raise
+        with locked(directory.path):
+            before = set(files.list_names(directory.path))
+            _delete_partial_files(directory)
+            try:
+                yield directory
+            except (ValueError, TypeError, OSError):
+                if before <= {LOCK} and not is_run(directory.path):
+                    _empty(directory)
+                raise
+    finally:
+        for folder in created:
+            with contextlib.suppress(OSError):  # unless it is empty
+                os.rmdir(folder)
+
+
+def _check_is_free(directory: RunDirectory, out: files.PathLike) -> None:
+    names = files.list_names(directory.path)
+    if is_run(directory.path):
+        directory.read_manifest()  # a newer format is refused before anything is touched
+    elif os.path.isfile(directory.path) or any(
+        name not in _OWN_NAMES and not name.startswith(".") for name in names
+    ):
+        raise InputError(f"{out} holds files that are not a run's. Choose another --out.")
+
+
+def _delete_partial_files(directory: RunDirectory) -> None:
+    """Those of a killed driver. An object store has none."""
+    if files.is_remote(directory.path):
+        return
+    for folder in map(directory.file, ("", "states", "history", "events")):
+        names = [name for name in files.list_names(folder) if name.startswith(files.PARTIAL_PREFIX)]
+        files.delete(files.join(folder, name) for name in names)
+
+
+def _empty(directory: RunDirectory) -> None:
+    for name in set(files.list_names(directory.path)) & set(_OWN_NAMES) - {LOCK}:
+        files.delete_tree(directory.file(name))
+        files.delete([directory.file(name)])
 
 
 def _missing_folders(path: str) -> list[str]:

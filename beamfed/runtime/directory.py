@@ -1,9 +1,8 @@
-"""The files of a run. All are written once and whole; a round's commit is written last."""
+"""The files of a run. All are written whole; a round's commit is written last."""
 
 import json
-import re
-import time
-from collections.abc import Iterator, Mapping, Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,55 +11,61 @@ import numpy as np
 from beamfed.errors import InputError, check_format_version
 from beamfed.federated.computation import Computation, decode_computation, encode_computation
 from beamfed.protos import run_pb2 as pb
-from beamfed.protos.event_pb2 import Event
 from beamfed.protos.tensor_pb2 import Tensor
-from beamfed.records import files, summaries, tfrecord
-from beamfed.records.events import FILE_VERSION
+from beamfed.records import files, tfrecord
 from beamfed.records.tensors import Array, decode_tensor, encode_tensor, sha256_of
+from beamfed.runtime.history import SINGLE_ROUNDS, Commit, History, round_name, rounds_among
+
+__all__ = ["Commit", "RunDirectory", "is_run"]
 
 FORMAT_VERSION = 1
-_ROUND_FILE = re.compile(r"round-(\d+)\.tfrecord")
-
-
-@dataclass(frozen=True)
-class Commit:
-    round: int
-    state_sha256: str
-    seconds: float
-    metrics: dict[str, Any]
+MANIFEST = "run.tfrecord"
+KEPT_STATES = 3
+_log = logging.getLogger(__name__)
 
 
 def is_run(path: files.PathLike) -> bool:
-    return files.exists(files.join(files.absolute(path), "run.tfrecord"))
+    return files.exists(files.join(files.absolute(path), MANIFEST))
 
 
 @dataclass(frozen=True)
 class RunDirectory:
     path: str
 
+    @property
+    def history(self) -> History:
+        return History(self.path)
+
     def file(self, *names: str) -> str:
         return files.join(self.path, *names)
 
-    def round_file(self, folder: str, number: int) -> str:
-        return self.file(folder, f"round-{number:06d}.tfrecord")
+    def state_file(self, number: int) -> str:
+        return self.file("states", round_name(number))
 
-    def rounds_in(self, folder: str) -> list[int]:
-        matches = map(_ROUND_FILE.fullmatch, files.list_names(self.file(folder)))
-        return sorted(int(match[1]) for match in matches if match)
+    def stored_states(self) -> list[int]:
+        return rounds_among(files.list_names(self.file("states")))
 
-    def write_manifest(self, settings: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
+    def write_manifest(
+        self,
+        settings: Mapping[str, Any],
+        notes: Mapping[str, Any],
+        provenance: Mapping[str, Any] | None = None,
+    ) -> None:
         message = pb.RunManifest(
-            format_version=FORMAT_VERSION, settings=json.dumps(settings), notes=json.dumps(notes)
+            format_version=FORMAT_VERSION,
+            settings=json.dumps(settings),
+            notes=json.dumps(notes),
+            provenance=json.dumps(provenance or {}),
         )
-        tfrecord.write_message(self.file("run.tfrecord"), message)
+        tfrecord.write_message(self.file(MANIFEST), message)
 
     def read_manifest(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The settings and the notes."""
-        if not is_run(self.path):
-            raise InputError(f"{self.path} is not a run. Make one with `beamfed train`.")
-        message = tfrecord.read_message(pb.RunManifest, self.file("run.tfrecord"))
-        check_format_version(f"The run {self.path}", message.format_version, FORMAT_VERSION)
+        message = self._manifest()
         return json.loads(message.settings), json.loads(message.notes)
+
+    def read_provenance(self) -> dict[str, Any]:
+        return dict(json.loads(self._manifest().provenance or "{}"))
 
     def write_plan(self, computations: Mapping[str, Computation]) -> None:
         encoded = {name: encode_computation(comp) for name, comp in computations.items()}
@@ -81,50 +86,74 @@ class RunDirectory:
         """The server update: a `Tensor` record for each leaf. Returns its digest."""
         arrays = [np.asarray(leaf) for leaf in leaves]
         payloads = (encode_tensor(array).SerializeToString() for array in arrays)
-        tfrecord.write_records(self.round_file("states", number), payloads)
+        tfrecord.write_records(self.state_file(number), payloads)
         return sha256_of(arrays)
 
     def read_state(self, number: int) -> list[Array]:
-        path = self.round_file("states", number)
+        path = self.state_file(number)
         return [decode_tensor(tfrecord.parse(Tensor, p, path)) for p in tfrecord.read_records(path)]
 
-    def commit(self, commit: Commit) -> None:
-        """Writes the round's events, then its commit. Doing so again replaces both."""
-        events = [Event(wall_time=time.time(), file_version=FILE_VERSION)]
-        events += _events_of({"seconds": commit.seconds, **commit.metrics}, commit.round)
-        name = f"events.out.tfevents.{commit.round:010d}.beamfed"
-        tfrecord.write_records(self.file("events", name), (e.SerializeToString() for e in events))
-        message = pb.Commit(
-            round=commit.round, state_sha256=commit.state_sha256, seconds=commit.seconds
-        )
-        for metric, value in commit.metrics.items():
-            message.metrics.add(name=metric, value=json.dumps(value))
-        tfrecord.write_message(self.round_file("history", commit.round), message)
+    def has_state_of(self, commit: Commit) -> bool:
+        try:
+            return sha256_of(self.read_state(commit.round)) == commit.state_sha256
+        except (FileNotFoundError, InputError):
+            return False
 
-    def read_commit(self, number: int) -> Commit | None:
-        path = self.round_file("history", number)
-        if not files.exists(path):
-            return None
-        message = tfrecord.read_message(pb.Commit, path)
-        metrics = {metric.name: json.loads(metric.value) for metric in message.metrics}
-        return Commit(message.round, message.state_sha256, message.seconds, metrics)
+    def prune_states(self, latest: int) -> None:
+        """Keeps the initial state, and the last few up to this round."""
+        if old := [n for n in self.stored_states() if 0 < n <= latest - KEPT_STATES]:
+            self.sync()
+            files.delete(map(self.state_file, old))
+
+    def sync(self) -> None:
+        for folder in ("states", "history", ""):
+            files.sync_folder(self.file(folder))
+
+    def commit(self, commit: Commit) -> None:
+        self.history.append(commit)
 
     def commits(self) -> list[Commit]:
-        """The committed rounds, from round 1 on."""
-        found: list[Commit] = []
-        while commit := self.read_commit(len(found) + 1):
-            found.append(commit)
-        return found
+        """The rounds from 1 to the last that a run can go on from. See `survey`."""
+        return self.survey()[0]
 
+    def survey(self) -> tuple[list[Commit], int]:
+        """The sound rounds, and the number that were committed before any damage.
 
-def _events_of(metrics: Mapping[str, Any], step: int) -> Iterator[Event]:
-    for tag, value in metrics.items():
-        array = np.asarray(value)
-        if array.dtype.kind in "OU":
-            yield summaries.text(tag, value, step)
-        else:
-            yield (
-                summaries.histogram(tag, array, step)
-                if array.ndim
-                else summaries.scalar(tag, value, step)
+        Rounds that a stored state can compute again are left out if their commit or the last
+        state is damaged. An older damaged commit stays, with no metrics.
+        """
+        found = self.history.read()
+        last = max(found, default=0)
+        recent = range(max(last - SINGLE_ROUNDS, 0), last + 1)
+        stored = [number for number in self.stored_states() if number in recent]
+        lost = [number for number in range(1, last + 1) if number not in found]
+        # The initial state serves only a short run: others must not lose their history to it.
+        usable = [n for n in stored if n or last <= KEPT_STATES]
+        limit = min((n - 1 for n in lost if n - 1 in usable), default=last)
+        sound = (
+            n
+            for n in reversed(usable)
+            if n <= limit and (n == 0 or (n in found and self.has_state_of(found[n])))
+        )
+        end = next(sound, last)
+        if end < last:
+            _log.warning(
+                "%s is damaged or missing, so the run falls back to round %d.",
+                self.state_file(last) if limit == last else f"The commit of round {limit + 1}",
+                end,
             )
+        if lost := [number for number in lost if number <= end]:
+            _log.warning(
+                "%s is damaged: the metrics of %d rounds are lost, from round %d on.",
+                self.file("history"),
+                len(lost),
+                lost[0],
+            )
+        return [found.get(n) or Commit(n, "", 0.0, {}) for n in range(1, end + 1)], last
+
+    def _manifest(self) -> pb.RunManifest:
+        if not is_run(self.path):
+            raise InputError(f"{self.path} is not a run. Make one with `beamfed train`.")
+        message = tfrecord.read_message(pb.RunManifest, self.file(MANIFEST))
+        check_format_version(f"The run {self.path}", message.format_version, FORMAT_VERSION)
+        return message

@@ -1,17 +1,22 @@
 """The driver: starts or resumes a run, submits its rounds as jobs, and checks each commit."""
 
-import json
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from beamfed.errors import InputError, JobError
 from beamfed.federated.computation import Computation
-from beamfed.runners import Runner
+from beamfed.records import files
+from beamfed.runners import Runner, Watch
+from beamfed.runtime import resuming
 from beamfed.runtime.cohorts import Cohort
-from beamfed.runtime.directory import Commit, RunDirectory, is_run
+from beamfed.runtime.directory import MANIFEST, Commit, RunDirectory, is_run
 from beamfed.runtime.jobs import RoundJobs
+from beamfed.runtime.locks import lock_on
 from beamfed.runtime.stages import Stage
+
+_TIDY_SECONDS = 5
 
 
 class Progress(Protocol):
@@ -21,7 +26,7 @@ class Progress(Protocol):
         """Called once, with the number of rounds already done and the facts of the run."""
 
     def advance(self, number: int, metrics: Mapping[str, Any]) -> None:
-        """Called when a round is committed."""
+        """Called when a round is committed, possibly on another thread."""
 
 
 @dataclass(frozen=True)
@@ -68,67 +73,113 @@ class Execution:
 
 
 def drive(directory: RunDirectory, plan: RunPlan, execution: Execution) -> None:
-    _start_or_match(directory, plan)
-    commits = directory.commits()
+    """Brings a claimed run to `execution.rounds`, from wherever it is."""
+    runner = execution.runner
+    computations = _start_or_match(directory, plan, runner)
+    commits, committed = directory.survey()
+    if commits and not directory.has_state_of(commits[-1]):
+        raise InputError(
+            f"{directory.state_file(committed)} is damaged or missing, and no recent state is "
+            "sound. Restore it from a copy, or start a new run in another --out."
+        )
+    target = max(execution.rounds, committed)  # rounds lost to damage are computed again
     if execution.progress:
         execution.progress.start(len(commits), plan.notes)
-    shared = {"seed": plan.seed, "backend": plan.backend, "threads": execution.threads}
-    stages = [
-        Stage.of(
-            directory,
-            "next",
-            plan.computations["next"],
-            plan.cohort,
-            advances=True,
-            secret=plan.secret,
-            **shared,
-        )
-    ]
-    if plan.test is not None:
-        stages.append(
-            Stage.of(
-                directory,
-                "evaluate",
-                plan.computations["evaluate"],
-                plan.test,
-                advances=False,
-                **shared,
+    log = _Log(directory, commits, execution.progress)
+    if len(commits) < target:
+        _check_reach(directory, plan, runner)
+        directory.history.cut(commits)
+        jobs = RoundJobs(runner, _stages(directory, plan, computations, execution.threads))
+        per_job = execution.rounds_per_job or runner.rounds_per_job
+        every = execution.eval_every or target
+        while len(commits) < target:
+            numbers = range(len(commits) + 1, min(len(commits) + per_job, target) + 1)
+            log.run(jobs, numbers, tuple(n % every == 0 or n == target for n in numbers), runner)
+            plan.check(commits)
+    log.tidy(len(commits))
+
+
+class _Log:
+    """The rounds that the driver has seen committed, and the upkeep of their files."""
+
+    def __init__(
+        self, directory: RunDirectory, commits: list[Commit], progress: Progress | None
+    ) -> None:
+        self._directory, self._commits, self._progress = directory, commits, progress
+        self._lock = lock_on(directory.path)
+        self._tidied_at, self._tidied_round = time.monotonic(), len(commits)
+
+    def run(
+        self, jobs: RoundJobs, numbers: range, evaluated: tuple[bool, ...], runner: Runner
+    ) -> None:
+        watched = len(numbers) > 1 or not runner.is_direct
+        watch = Watch(self._catch_up if watched else None, self._lock.name_job)
+        jobs.run(numbers[0], evaluated, watch)
+        self._catch_up(numbers[-1])
+        if len(self._commits) < numbers[-1]:
+            raise JobError(
+                f"The runner reported success, but round {len(self._commits) + 1} is not in "
+                f"{self._directory.path}. Check that the workers and the driver share that path."
             )
-        )
-    jobs = RoundJobs(execution.runner, stages)
-    per_job = execution.rounds_per_job or execution.runner.rounds_per_job
-    while len(commits) < execution.rounds:
-        numbers = range(len(commits) + 1, min(len(commits) + per_job, execution.rounds) + 1)
-        every = execution.eval_every or execution.rounds
-        jobs.run(numbers[0], tuple(n % every == 0 or n == execution.rounds for n in numbers))
-        for number in numbers:
-            commit = directory.read_commit(number)
-            if commit is None:
-                raise JobError(
-                    f"The runner reported success, but round {number} was not committed."
-                )
-            commits.append(commit)
-            if execution.progress:
-                execution.progress.advance(number, commit.metrics)
-        plan.check(commits)
+        # Only between jobs, since a runner may start a job again from its first round.
+        if time.monotonic() - self._tidied_at > _TIDY_SECONDS:
+            # A reader of a live run has until the next time to open the state that it chose.
+            self.tidy(self._tidied_round)
+
+    def tidy(self, latest: int) -> None:
+        self._directory.prune_states(latest)
+        self._directory.history.compact(self._commits)
+        self._directory.sync()
+        self._tidied_at, self._tidied_round = time.monotonic(), len(self._commits)
+
+    def _catch_up(self, last: int | None = None) -> bool:
+        self._lock.check()
+        before, history = len(self._commits), self._directory.history
+        while len(self._commits) != last and (new := history.read_latest(len(self._commits) + 1)):
+            self._commits.append(new)
+            if self._progress:
+                self._progress.advance(new.round, new.shown_metrics)
+        return len(self._commits) > before
 
 
-def _start_or_match(directory: RunDirectory, plan: RunPlan) -> None:
-    settings = {**plan.settings, "computation": plan.computations["next"].function.fingerprint}
-    if not is_run(directory.path):
-        directory.write_plan(plan.computations)
-        directory.write_state(0, plan.initial_state())
-        plan.on_start()
-        directory.write_manifest(settings, plan.notes)
-        return
-    saved, now = directory.read_manifest()[0], json.loads(json.dumps(settings))
-    changed = [key for key in {**now, **saved} if saved.get(key) != now.get(key)]
-    # The computation follows from the other settings, so it is named only if they are the same.
-    if changed := [key for key in changed if key != "computation"] or changed:
-        differences = "; ".join(
-            f"{k} was {saved.get(k)!r} and is now {now.get(k)!r}" for k in changed
-        )
-        raise InputError(
-            f"{directory.path} holds a run with other settings: {differences}. "
-            "Give the same settings to go on, or another --out."
-        )
+def _stages(
+    directory: RunDirectory,
+    plan: RunPlan,
+    computations: Mapping[str, Computation],
+    threads: int | None,
+) -> list[Stage]:
+    def stage(name: str, cohort: Cohort, **own: Any) -> Stage:
+        shared = {"seed": plan.seed, "backend": plan.backend, "threads": threads}
+        return Stage.of(directory, name, computations[name], cohort, **shared, **own)
+
+    training = stage("next", plan.cohort, advances=True, secret=plan.secret)
+    return [training, stage("evaluate", plan.test, advances=False)] if plan.test else [training]
+
+
+def _check_reach(directory: RunDirectory, plan: RunPlan, runner: Runner) -> None:
+    stores = [getattr(cohort, "path", None) for cohort in (plan.cohort, plan.test)]
+    runner.check_paths(directory.path, *filter(None, stores))
+
+
+def _start_or_match(
+    directory: RunDirectory, plan: RunPlan, runner: Runner
+) -> Mapping[str, Computation]:
+    if is_run(directory.path):
+        try:
+            return resuming.match(directory, plan.settings, plan.computations, plan.initial_state)
+        except InputError:
+            # A run that failed in its first round has nothing to lose, and its fix is a change.
+            # A job on another runner, though, could still be working on the old plan.
+            began = {"history", "events"} & set(files.list_names(directory.path))
+            local = directory.read_provenance().get("direct") and runner.is_direct
+            if began or not local or directory.stored_states() != [0]:
+                raise
+            files.delete([directory.file(MANIFEST)])
+    _check_reach(directory, plan, runner)
+    directory.write_plan(plan.computations)
+    directory.write_state(0, plan.initial_state())
+    plan.on_start()
+    directory.sync()
+    provenance = {**resuming.provenance_of(plan.computations), "direct": runner.is_direct}
+    directory.write_manifest(plan.settings, plan.notes, provenance)
+    return plan.computations

@@ -4,14 +4,15 @@ import contextlib
 import functools
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from beamfed.federated.computation import Computation
 from beamfed.records import files
-from beamfed.runners import Job, Runner, reporting
+from beamfed.runners import Job, Runner, Watch, reporting
 from beamfed.runtime.cohorts import Cohort
 from beamfed.runtime.directory import RunDirectory
+from beamfed.runtime.resuming import home_of
 from beamfed.runtime.stages import Stage, Ticket
 from beamfed.runtime.tally import Tally
 
@@ -23,7 +24,7 @@ class RoundJobs:
         self._runner, self._stages = runner, stages
         self._jobs: dict[tuple[int, ...], Job] = {}
 
-    def run(self, first: int, evaluated: tuple[bool, ...]) -> None:
+    def run(self, first: int, evaluated: tuple[bool, ...], watch: Watch | None = None) -> None:
         from beamfed.runtime.transforms import blas_threads, build_rounds
 
         rounds = [self._stages if evaluate else self._stages[:1] for evaluate in evaluated]
@@ -32,9 +33,9 @@ class RoundJobs:
             build = functools.partial(
                 build_rounds, rounds=rounds, distributed=not self._runner.is_direct
             )
-            self._jobs[pattern] = Job(self._runner, build)
+            self._jobs[pattern] = _job(self._runner, build, self._stages)
         with blas_threads().limit(limits=1):  # gives the host program its own number back
-            self._jobs[pattern].run(Ticket(first))
+            self._jobs[pattern].run(Ticket(first), watch)
 
 
 def invoke(
@@ -48,6 +49,8 @@ def invoke(
 
     from beamfed.runtime.transforms import Aggregate, blas_threads
 
+    if store := getattr(cohort, "path", None):
+        runner.check_paths(store)
     with scratch_folder(runner) as folder:
         directory = RunDirectory(folder)
         directory.write_plan({"call": comp})
@@ -59,8 +62,15 @@ def invoke(
             tallies | "OnServer" >> beam.Map(_write_results, stage)
 
         with blas_threads().limit(limits=1):
-            runner.run(build, Ticket(0))
+            _job(runner, build, [stage]).run(Ticket(0))
         return directory.read_state(1)
+
+
+def _job(runner: Runner, build: Callable[[Any], object], stages: Sequence[Stage]) -> Job:
+    """The user's model is in the plan, so of their code the workers need only their own ops."""
+    packages = ["numpy", *(["jax", "jaxlib"] if stages[0].backend == "xla" else [])]
+    homes = {home_of(op) for stage in stages for op in stage.extension_ops}
+    return Job(runner, build, packages, {home for home in homes if not home.startswith("beamfed.")})
 
 
 def _write_results(tally: Tally, stage: Stage) -> None:
@@ -71,7 +81,7 @@ def _write_results(tally: Tally, stage: Stage) -> None:
 @contextlib.contextmanager
 def scratch_folder(runner: Runner) -> Iterator[str]:
     """A folder that the runner's workers can reach: under `--temp_location`, if that is given."""
-    shared = runner.options.get_all_options().get("temp_location") if not runner.is_direct else None
+    shared = None if runner.is_direct else runner.flag("temp_location")
     folder = (
         files.join(shared, f"beamfed-{uuid.uuid4().hex}")
         if shared
