@@ -5,6 +5,7 @@ NumPy backend runs the rest. A loop over batches is stepped from Python, with it
 device: full batches go to XLA, and a last, shorter one to NumPy. No client's size is compiled for.
 """
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -22,8 +23,14 @@ from beamfed.graph.function import Function
 from beamfed.graph.ops.loops import elements_of
 from beamfed.graph.types import TensorType
 
-# Clients run side by side, so a product that takes every core would only get in the others' way.
-_OPTIONS = {"xla_cpu_multi_thread_eigen": False}
+_OPTIONS = {
+    # Clients run side by side, so a product that takes every core only gets in the others' way.
+    "xla_cpu_multi_thread_eigen": False,
+    # The library's sums are left out: their order, and so their bits, follow the number of cores.
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+    ),
+}
 _MOST_PENDING = 32  # steps that may be queued before their checks are read
 
 
@@ -122,7 +129,7 @@ class _OnDevice:
             with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
                 return lower(function, arguments)
 
-        self._run = jax.jit(traced, donate_argnums=donated, compiler_options=_OPTIONS)
+        self._run = jax.jit(traced, donate_argnums=donated, compiler_options=_known_options())
         self._compiling = threading.Lock()
         self._compiled = False
 
@@ -193,6 +200,18 @@ class _Loop:
                 collected.append(y)
         outputs = [*carry, *(_to_host(checks, y[::-1] if self._reverse else y) for y in ys)]
         return [outputs[at] for at in self._kept]
+
+
+@functools.cache
+def _known_options() -> dict[str, Any]:
+    """XLA's options come and go between versions, and it refuses one that it does not know."""
+    known = {}
+    probe = jax.jit(lambda: ()).lower()
+    for name, value in _OPTIONS.items():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            probe.compile(compiler_options={name: value})
+            known[name] = value
+    return known
 
 
 def _on_host(function: Function) -> _Step:

@@ -11,7 +11,7 @@ from beamfed.backends import xla_images
 from beamfed.errors import import_extra
 from beamfed.graph.core import Operation
 from beamfed.graph.function import Function
-from beamfed.graph.ops import random
+from beamfed.graph.ops import random, rules
 from beamfed.graph.ops.reductions import extreme
 from beamfed.graph.ops.shapes import join_shape
 from beamfed.graph.types import Dims
@@ -62,6 +62,8 @@ def _slices(slices: Any) -> tuple[slice, ...]:
 
 
 def _reduction(function: Callable[..., Any], highest: bool | None = None) -> Callable[..., Any]:
+    """`highest` tells which of a dtype's extremes it gives for no elements."""
+
     def rule(x: Any, reduction_indices: Any, keep_dims: bool) -> Any:
         start = {} if highest is None or x.size else {"initial": extreme(x.dtype, highest)}
         return function(x, reduction_indices, keepdims=keep_dims, **start).astype(x.dtype)
@@ -69,14 +71,16 @@ def _reduction(function: Callable[..., Any], highest: bool | None = None) -> Cal
     return rule
 
 
-def _extremum(highest: bool) -> Callable[..., Any]:
-    def reduce(x: Any, axes: Any, **options: Any) -> Any:
-        found = (jnp.max if highest else jnp.min)(x, axes, **options)
-        # XLA's vectorized reductions may pass over a NaN.
-        has_nan = jnp.isnan(x).any(axes, keepdims=options["keepdims"])
-        return jnp.where(has_nan, np.nan, found) if x.dtype.kind == "f" else found
-
-    return _reduction(reduce, not highest)
+def _sum(x: Any, axes: Any, keepdims: bool = False) -> Any:
+    summed = sorted(rules.checked_axes(axes, x.ndim))
+    rest = x.shape[len(summed) :]
+    if x.dtype != np.float32 or len(summed) < 2 or summed[-1] >= len(summed) or not rest:
+        return jnp.sum(x, summed, keepdims=keepdims)
+    # The gradient of a convolution's bias is much quicker as a product with ones.
+    count = math.prod(x.shape[: len(summed)])
+    ones = lax.optimization_barrier(jnp.ones((1, count), x.dtype))
+    total = ones @ x.reshape(count, math.prod(rest))
+    return total.reshape((1,) * (len(summed) * keepdims) + rest)
 
 
 def _floor_divide(x: Any, y: Any) -> Any:
@@ -102,9 +106,9 @@ def _sum_to(x: Any, *sizes: Any, shape: Dims) -> Any:
 
 
 def _matmul(a: Any, b: Any, transpose_a: bool, transpose_b: bool) -> Any:
-    if a.ndim == b.ndim == 2:
-        return lax.dot_general(a, b, (([int(not transpose_a)], [int(transpose_b)]), ([], [])))
-    return jnp.matmul(a.mT if transpose_a else a, b.mT if transpose_b else b)
+    # With a transpose folded into `a`, XLA picks a routine whose bits follow the number of cores.
+    a = lax.optimization_barrier(a.mT if transpose_a else a)
+    return jnp.matmul(a, b.mT if transpose_b else b)
 
 
 def _wide(indices: Any) -> Any:
@@ -226,9 +230,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "LogicalNot": jnp.logical_not,
     "LogicalOr": jnp.logical_or,
     "MatMul": _matmul,
-    "Max": _extremum(highest=True),
+    "Max": _reduction(jnp.max, highest=False),
     "Maximum": jnp.maximum,
-    "Min": _extremum(highest=False),
+    "Min": _reduction(jnp.min, highest=True),
     "Minimum": jnp.minimum,
     "Mul": jnp.multiply,
     "Neg": jnp.negative,
@@ -262,7 +266,7 @@ RULES: dict[str, Callable[..., Any]] = {
         jnp.zeros(_dims(shape, sizes), dy.dtype).at[_slices(slices)].set(dy)
     ),
     "Sub": jnp.subtract,
-    "Sum": _reduction(jnp.sum),
+    "Sum": _reduction(_sum),
     "SumTo": _sum_to,
     "Tanh": jnp.tanh,
     "ToSequence": _same,
