@@ -94,6 +94,11 @@ def as_text(values: pa.Array) -> pa.Array:
         values = pc.binary_join(pa.ListArray.from_arrays(offsets, words), " ")
     elif pa.types.is_floating(values.type):
         values = cells.only(values, pc.invert(is_missing(values)))
+        # Ids become floats beside one missing id, and must be spelt as the integers were.
+        wide = values.cast(pa.float64())
+        is_whole = pc.and_(pc.equal(pc.trunc(wide), wide), pc.less(pc.abs(wide), 2.0**63))
+        whole = cells.only(wide, is_whole).cast(pa.int64()).cast(pa.string())
+        values = pc.coalesce(whole, values.cast(pa.string()))
     text = values.cast(pa.string())
     return cells.only(text, pc.not_equal(text, ""))
 

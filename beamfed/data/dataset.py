@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from beamfed.data import builtin, formats, origin, pipeline, schema, sources, steps
-from beamfed.data.names import require, respell
+from beamfed.data.names import column_name, require, respell
 from beamfed.data.rows import Part, Request
 from beamfed.data.settings import Settings
 from beamfed.data.store import Column, Store, is_store
@@ -161,8 +161,8 @@ def load(
         for test data.
     """
     given: dict[str, Any] = {
-        "client": client,
-        "label": label,
+        "client": None if client is None else column_name(client),
+        "label": None if label is None else column_name(label),
         "client_per_file": client_per_file,
         "split_into": None if split_into is None else int(split_into),
         "scheme": scheme,
@@ -171,7 +171,7 @@ def load(
         "features": None if features is None else _names(features),
         "exclude": _names(exclude),
         "task": task,
-        "columns": dict(columns or {}),
+        "columns": {column_name(name): kind for name, kind in (columns or {}).items()},
         "seed": int(seed),
         "header": header,
         "decimal": decimal,
@@ -195,7 +195,7 @@ def load(
 
 
 def _names(names: Sequence[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
+    return (names,) if isinstance(names, str) else tuple(map(column_name, names))
 
 
 def _of_builtin(name: str, given: dict[str, Any]) -> Dataset:

@@ -1,6 +1,7 @@
 """Column names, which match whatever their letter case and spacing."""
 
 import itertools
+import numbers
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
@@ -11,6 +12,11 @@ from beamfed.errors import InputError, suggest
 def fold(name: str) -> str:
     """One spelling for `User ID`, `user_id` and ` USER-ID `."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def column_name(key: object) -> str:
+    """A table's key as a name. Numbered columns are named as those of a file with no header."""
+    return f"c{key}" if isinstance(key, numbers.Integral) else str(key)
 
 
 def respell(names: Collection[str], wanted: Iterable[str]) -> dict[str, str]:

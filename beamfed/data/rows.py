@@ -74,8 +74,8 @@ def rows_in_a_block(total_bytes: int, rows: int) -> int:
 def from_numpy(array: Array) -> pa.Array:
     """A column whose rows are the array's first axis."""
     flat = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1)
-    if flat.dtype.kind == "M":
-        flat = flat.astype("datetime64[us]")
+    if flat.dtype.kind in "Mm":
+        flat = flat.astype(f"{flat.dtype.kind}8[us]")
     # Arrow would end fixed-width text at its first zero byte.
     column = from_values(flat.tolist()) if flat.dtype.kind in "OUST" else pa.array(flat)
     if 0 in array.shape[1:]:
@@ -87,8 +87,9 @@ def from_numpy(array: Array) -> pa.Array:
 
 def from_values(values: list[Any]) -> pa.Array:
     """A column of Python values. Where their types are mixed, each becomes text."""
-    first = next((value for value in values if value is not None), None)
-    if isinstance(first, np.ndarray) and first.ndim > 1:
+    if values and isinstance(values[0], np.ndarray) and values[0].ndim > 1:
+        if len({getattr(value, "shape", None) for value in values}) == 1:
+            return from_numpy(np.stack(values))
         values = [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
     try:
         return pa.array(values, from_pandas=True)

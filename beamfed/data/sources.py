@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from beamfed.data import arrays, formats
 from beamfed.data.formats import columnar, idx
+from beamfed.data.names import column_name
 from beamfed.data.rows import Request, Rows, from_numpy, from_values, numbered
 from beamfed.data.store import MANIFEST, Store
 from beamfed.errors import InputError, suggest
@@ -138,19 +139,19 @@ def of_store(store: Store) -> list[StoredClients]:
 
 def in_memory(source: Any) -> InMemory:
     if isinstance(source, Mapping):
-        columns = {str(name): _column(name, values) for name, values in source.items()}
+        columns = {column_name(name): _column(name, values) for name, values in source.items()}
         columnar.check_lengths({name: len(values) for name, values in columns.items()}, "The data")
         return InMemory(pa.table(columns), "The data")
     if type(source).__module__.startswith("pandas") and hasattr(source, "columns"):
         if any(name is not None and name not in source.columns for name in source.index.names):
             source = source.reset_index()
-        names = [f"c{name}" if isinstance(name, int) else str(name) for name in source.columns]
+        names = list(map(column_name, source.columns))
         series = [_column(name, values) for name, values in source.items()]
         return InMemory(pa.table(series, names), "The DataFrame")
     if hasattr(source, "__arrow_c_stream__") or isinstance(source, pa.RecordBatch):
         return InMemory(pa.table(source), "The table")
     raise InputError(
-        f"Data cannot be loaded from a {type(source).__name__}. Give a path, a DataFrame, "
+        f"Data cannot be loaded from this {type(source).__name__}. Give a path, a DataFrame, "
         'an Arrow table, or a dict of arrays such as {"x": x, "y": y}.'
     )
 
@@ -159,6 +160,8 @@ def _column(name: object, values: Any) -> pa.Array:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     try:
+        if isinstance(values, np.ma.MaskedArray) and values.dtype.kind in "biuf":
+            values = np.where(values.mask, np.nan, values.data) if values.mask.any() else values
         if isinstance(values, list | tuple):
             return from_values(list(values))
         if hasattr(values, "iloc") and values.ndim == 1 and values.dtype != object:
@@ -194,7 +197,7 @@ def _expand(pattern: str) -> list[File]:
     root = root[: root.rfind("/") + 1] if root != path else files.join(path, "")
     if any(_UNFINISHED.match(name.removeprefix(root)) for name in sizes):
         raise InputError(
-            f"{pattern} is an unfinished store, or part of one. Run `beamfed partition` to its end, "
+            f"{pattern} is an unfinished store, or part of one. Finish `beamfed partition`, "
             "and give the store's folder alone."
         )
     stores = tuple(name.removesuffix(MANIFEST) for name in sizes if name.endswith("/" + MANIFEST))

@@ -223,3 +223,12 @@ def test_folders_named_for_a_column_give_that_column(tmp_path, partition):
     pyarrow.parquet.write_to_dataset(pa.table(table), tmp_path / "lake", ["site"])
     (tmp_path / "lake" / "_SUCCESS").touch()
     assert contents(partition(tmp_path / "lake", client="site")) == tables.by_client(table, "site")
+
+
+def test_what_numpy_and_pandas_users_bring():
+    (batch,) = load({"images": [np.ones((2, 2), np.uint8)] * 3}).batches()
+    assert (batch["images"].dtype, batch["images"].shape) == (np.uint8, (3, 2, 2))
+    assert read({"x": np.ma.array([1, 2], mask=[0, 1])}) == {"x": [1, None]}
+    assert read({"x": np.array([1], "m8[D]")}) == {"x": [86400]}
+    frame = pd.DataFrame([[1e15, 1], [0.5, 2]])
+    assert read(frame, client=0) == {"c0": ["1000000000000000", "0.5"], "c1": [1, 2]}
