@@ -26,18 +26,21 @@ def command(run: str, data: tuple[str, ...], as_json: bool, **given: Any) -> Non
     --runner, pass through.
     """
     import beamfed as bf
+    from beamfed.runtime.other_data import client_defaults
 
     opened = bf.open_run(run)
+    if given["client"] is None and given["split_into"] is None:
+        given |= client_defaults(opened._features, data)
     found = opened.evaluate(dataset_from(data, given, opened.settings.get("seed", 0)), **given)
     if as_json:
         print_json(found)
         return
     spread, clients = found.pop("spread"), found.pop("clients")
-    across = f" of {clients:,} client{'s' * (clients != 1)}" if clients else ""
-    click.echo(f"{show(run)} after round {found.pop('round')}, on {found.pop('examples'):,} "
-               f"examples{across}")  # fmt: skip
-    print_table(found.items())
-    if spread and clients > 1:
+    examples = f"{found.pop('examples'):,} examples"
+    examples += f" of {clients:,} client{'s' * (clients != 1)}" if clients else ""
+    click.echo(f"{show(run)} after round {found.pop('round')}, on {examples}")
+    print_table(row for row in found.items() if row != ("unseen_labels", 0))
+    if spread and "mean" in spread and clients > 1:
         click.echo(f"Each client's {spread.pop('metric')}")
         print_table([list(spread), list(spread.values())])
     if given["per_client"]:

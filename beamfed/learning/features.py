@@ -36,6 +36,8 @@ class Features:
     encodings: tuple[Encoding, ...]
     objective: Objective | None
     as_written: tuple[str, ...] = ()  # text columns that keep their spaces and words like NA
+    client: str | None = None  # how the training files named their clients
+    client_per_file: bool = False
 
     @property
     def columns(self) -> list[str]:
@@ -114,6 +116,8 @@ class Features:
             "columns": list(map(_to_json, self.encodings)),
             "label": self.objective and _to_json(self.objective),
             "as_written": list(self.as_written),
+            "client": self.client,
+            "client_per_file": self.client_per_file,
         }
 
     @classmethod
@@ -121,7 +125,9 @@ class Features:
         try:
             check_format_version("The list of features", saved["format_version"], FORMAT_VERSION)
             label = saved["label"] and _from_json(saved["label"])
-            return cls(tuple(map(_from_json, saved["columns"])), label, tuple(saved["as_written"]))
+            encodings, as_written = map(_from_json, saved["columns"]), saved["as_written"]
+            clients = saved["client"], saved["client_per_file"]
+            return cls(tuple(encodings), label, tuple(as_written), *clients)
         except (AttributeError, KeyError, TypeError):
             raise InputError(
                 "The list of features saved with the model is damaged. Export the model again."
@@ -186,7 +192,7 @@ def fit_features(
     used = Features(encodings, objective).columns
     # `as_written` records a setting of the reader, and says nothing of the rows.
     kept = (n for n in used if columns[n].dtype == STRING and columns[n].summary.as_written)
-    return Features(encodings, objective, tuple(kept))
+    return Features(encodings, objective, tuple(kept), data.client, data.client_per_file)
 
 
 def _to_json(part: Encoding | Objective) -> dict[str, Any]:

@@ -5,7 +5,6 @@ Metrics come from `totals`, which are sums, so they add up over batches and over
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
@@ -17,8 +16,9 @@ from beamfed.graph.core import Value
 from beamfed.graph.types import TensorType
 from beamfed.learning import text
 from beamfed.learning.encodings import NUMBER, TEXT
+from beamfed.records.tensors import Array
 
-Totals: TypeAlias = Mapping[str, Value]
+Totals: TypeAlias = dict[str, Value]
 
 
 @dataclass(frozen=True)
@@ -152,6 +152,12 @@ class NextCharacter:
 
     def context(self, cells: Value) -> Value:
         return text.byte_windows(cells, length=self.length)[:, :-1]
+
+    def prompts(self, cells: Array) -> tuple[Array, Array]:
+        """The input for what follows each text, and the step whose output tells it."""
+        ends = [(b"\0" + text.utf8(cell))[-self.length :] for cell in cells]
+        padded = np.array([list(end.ljust(self.length, b"\0")) for end in ends], np.int32)
+        return padded, np.array([len(end) - 1 for end in ends])
 
     def loss(self, logits: Value, cells: Value) -> Value:
         totals = self.totals(logits, cells, detailed=False)

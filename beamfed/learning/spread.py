@@ -1,5 +1,6 @@
 """How a metric varies across clients, in memory that does not grow with their number."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,25 +51,40 @@ def gather(objective: Objective, totals: Any) -> Any:
     )
 
 
-def grid(objective: Objective) -> Array:
-    """The value of the metric that each of the histogram's counts is nearest to."""
-    places = np.linspace(0, 1, _STEPS + 1)
-    if isinstance(objective, Regression):
-        return np.asarray(objective.deviation * 2 ** (_LOWEST_OCTAVE + places * _OCTAVES))
-    return places
-
-
 def summarize(objective: Objective, gathered: Mapping[str, Any]) -> dict[str, float]:
-    """The quantiles are on the grid, and the rest is exact. Empty if no client counted."""
+    """The quantiles are within half a step of NumPy's, and the rest is exact. It may be empty."""
     running = np.cumsum(gathered["counts"])
     if not (clients := int(running[-1])):
         return {}
     low, high, mean = float(gathered["min"]), float(gathered["max"]), gathered["sum"] / clients
-    values = grid(objective).round(12).clip(low, high)
+    values = _grid(objective, gathered)
+
+    def quantile(share: float) -> float:
+        rank = share * (clients - 1)
+        ranks = [math.floor(rank), math.ceil(rank)]
+        below, above = values[np.searchsorted(running, ranks, side="right")]
+        return float(below + (above - below) * (rank % 1))
+
     return {
         "min": low,
-        **{n: float(values[np.searchsorted(running, q * clients)]) for n, q in _QUANTILES.items()},
+        **{name: quantile(share) for name, share in _QUANTILES.items()},
         "max": high,
         "mean": float(mean),
         "deviation": float(max(gathered["squares"] / clients - mean**2, 0) ** 0.5),
     }
+
+
+def ranking(objective: Objective, gathered: Mapping[str, Any]) -> list[tuple[float, float]]:
+    """The corners of a staircase: the metric against the percentage of clients, lowest first."""
+    edges = 100 * np.cumsum([0, *gathered["counts"]]) / sum(gathered["counts"])
+    values = _grid(objective, gathered)
+    filled = np.flatnonzero(gathered["counts"])
+    return [(float(edge), float(values[i])) for i in filled for edge in edges[i : i + 2]]
+
+
+def _grid(objective: Objective, gathered: Mapping[str, Any]) -> Array:
+    """The value of the metric that each of the histogram's counts is nearest to."""
+    values = np.arange(_STEPS + 1) / _STEPS
+    if isinstance(objective, Regression):
+        values = objective.deviation * 2 ** (_LOWEST_OCTAVE + values * _OCTAVES)
+    return np.asarray(values.clip(gathered["min"], gathered["max"]))

@@ -63,9 +63,12 @@ class Task:
     def computations(self, state: Type) -> dict[str, Computation]:
         """What a run's plan holds besides the round. The state has the field `weights`."""
         weights = tracing.type_of(self.model.weights)
-        inputs = tracing.trace(
+        inputs: Any = tracing.trace(
             lambda rows: self.features.inputs(rows.stack()), self.data_type
         ).result
+        if isinstance(text := self.objective, NextCharacter):
+            # TFLite needs a fixed number of steps.
+            inputs = {text.column: TensorType(np.int32, (None, text.length))}
 
         @federated_computation(state, type_at_clients(self.data_type))
         def evaluate(state: Any, data: Any) -> Any:

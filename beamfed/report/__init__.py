@@ -1,1 +1,1 @@
-"""The HTML report."""
+"""One self-contained HTML page about some runs."""

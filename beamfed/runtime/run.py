@@ -3,10 +3,12 @@
 import functools
 from typing import Any
 
+from beamfed.errors import InputError
 from beamfed.federated import values
 from beamfed.federated.rounds import round_types
 from beamfed.graph.types import StructType
 from beamfed.learning import spread
+from beamfed.learning.features import Features
 from beamfed.lite.saved import SavedModel
 from beamfed.privacy import ledger
 from beamfed.records import files
@@ -79,6 +81,32 @@ class Run:
         from beamfed.interop.model_files import export_model
 
         return export_model(self.saved_model(), path)
+
+    def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:
+        """The model's metrics on this data. The options are those of `bf.evaluate`."""
+        from beamfed.runtime.evaluation import evaluate
+
+        return evaluate(self, data, **options)
+
+    def predict(self, data: Any, out: files.PathLike, **options: Any) -> dict[str, Any]:
+        """Writes a prediction for each row. The options are those of `bf.predict`."""
+        from beamfed.runtime.prediction import predict
+
+        return predict(self, data, out, **options)
+
+    @property
+    def _features(self) -> Features:
+        if "features" not in self._notes:
+            raise InputError(f"{self.path} has no model: it was not made by `beamfed train`.")
+        return Features.from_json(self._notes["features"])
+
+    def _last_spread(self) -> tuple[int, dict[str, Any]]:
+        """The last round that was evaluated, and what `spread.gather` gave in it."""
+        prefix = f"{spread.PREFIX}/"
+        for commit in reversed(self._commits):
+            if names := [name for name in commit.metrics if name.startswith(prefix)]:
+                return commit.round, {n.removeprefix(prefix): commit.metrics[n] for n in names}
+        return 0, {}
 
     def __repr__(self) -> str:
         return f"Run({self.path!r}, round={self.round})"

@@ -1,0 +1,57 @@
+"""HTML and SVG as values. Text is escaped unless it is already `Markup`."""
+
+import html
+import math
+from collections.abc import Iterable, Sequence
+
+_MOST_CHARACTERS = 200
+
+
+class Markup(str):
+    """Made only by `tag`, and from the page's own constants."""
+
+
+def tag(name: str, /, *children: object, **attributes: object) -> Markup:
+    """In an attribute's name, `_` stands for `-`, or is dropped at the end, as in `class_`."""
+    listed = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{_escaped(value)}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    if name == "meta":
+        return Markup(f"<meta{listed}>")
+    return Markup(f"<{name}{listed}>{''.join(map(_escaped, children))}</{name}>")
+
+
+def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Markup:
+    """The first cell of each row is its heading."""
+    body = (
+        tag("tr", tag("th", first, scope="row"), *(tag("td", shown(cell)) for cell in rest))
+        for first, *rest in rows
+    )
+    head = tag("tr", *(tag("th", cell, scope="col") for cell in header))
+    return tag("div", tag("table", tag("thead", head), tag("tbody", *body)), class_="scroll")
+
+
+def shown(value: object) -> str:
+    if isinstance(value, Markup):
+        return value
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
+    if isinstance(value, int) and not isinstance(value, bool):
+        return f"{value:,}"
+    if isinstance(value, list):
+        value = ", ".join(map(shown, value[:_MOST_CHARACTERS]))
+    text = "" if value is None else str(value)
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…"
+
+
+def in_bytes(count: float) -> str:
+    power = min(int(math.log10(max(count, 1)) // 3), 5)
+    return f"{count / 1000**power:.4g} {['B', 'kB', 'MB', 'GB', 'TB', 'PB'][power]}"
+
+
+def _escaped(value: object) -> str:
+    if isinstance(value, Markup):
+        return value
+    return html.escape("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value)))

@@ -1,0 +1,82 @@
+"""Tables of results as CSV or Parquet, written a block at a time."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from beamfed.data import sources
+from beamfed.data.dataset import Dataset
+from beamfed.errors import InputError
+from beamfed.records import files
+
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_ROWS_A_WRITE = 1 << 16
+_FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"  # noqa: RUF001 - spreadsheets obey the wide forms too
+_NUMBER = r"^[+-]?\d*\.?\d+$"
+
+
+def checked_path(out: files.PathLike, data: Dataset) -> str:
+    """Refuses a file that cannot take the results, before any are computed."""
+    path = files.absolute(out)
+    if _suffix(path) not in (*_DELIMITERS, ".parquet"):
+        raise InputError(
+            f"The name {out} does not tell the format. End it in .csv, .tsv or .parquet."
+        )
+    read = (part.path for part in data._parts if isinstance(part, sources.File))
+    if os.path.realpath(path) in map(os.path.realpath, read):
+        raise InputError(f"{out} is the data itself. Choose another name for the results.")
+    return path
+
+
+def write_table(path: str, blocks: Iterable[pa.Table]) -> int:
+    """Writes the whole file or none of it, and returns its number of rows."""
+    delimiter, rows, writer = _DELIMITERS.get(_suffix(path)), 0, None
+    with files.open_atomic(path) as stream, contextlib.ExitStack() as stack:
+        for block in _joined(blocks):
+            if delimiter:
+                block = _for_spreadsheets(block)
+            if writer is None and delimiter:
+                options = pyarrow.csv.WriteOptions(delimiter=delimiter)
+                writer = pyarrow.csv.CSVWriter(stream, block.schema, write_options=options)
+                stack.enter_context(writer)
+            elif writer is None:
+                writer = stack.enter_context(pyarrow.parquet.ParquetWriter(stream, block.schema))
+            writer.write_table(block)
+            rows += len(block)
+    return rows
+
+
+def _joined(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Each write makes a Parquet row group, and small ones are slow to read."""
+    pending: list[pa.Table] = []
+    rows = size = 0
+    for block in blocks:
+        pending.append(block)
+        rows, size = rows + len(block), size + block.nbytes
+        if rows >= _ROWS_A_WRITE or size >= 1 << 25:
+            yield pa.concat_tables(pending)
+            pending, rows, size = [], 0, 0
+    if pending:
+        yield pa.concat_tables(pending)
+
+
+def _for_spreadsheets(table: pa.Table) -> pa.Table:
+    columns = [_inert(c) if c.type == pa.string() else c for c in table.columns]
+    return pa.table(columns, names=_inert(pa.array(table.column_names)).to_pylist())
+
+
+def _inert(texts: pa.Array) -> pa.Array:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    is_formula = pc.and_not(
+        pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _NUMBER)
+    )
+    return pc.if_else(is_formula, pc.binary_join_element_wise("'", texts, ""), texts)
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
