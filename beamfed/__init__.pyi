@@ -53,6 +53,7 @@ from beamfed.graph.types import StructType as StructType
 from beamfed.graph.types import TensorType as TensorType
 from beamfed.graph.types import type_at_clients as type_at_clients
 from beamfed.graph.types import type_at_server as type_at_server
+from beamfed.interop.model_files import import_model as import_model
 from beamfed.interop.pytorch import from_torch as from_torch
 from beamfed.interop.pytorch import to_state_dict as to_state_dict
 from beamfed.learning import aggregators as aggregators
