@@ -34,12 +34,13 @@ def command(
 ) -> None:
     """Run your own process: a pair (initialize, next).
 
+    NAME may also be a round decorated with @bf.process, and MODULE a path that ends in .py.
     The same command resumes an unfinished run. Beam's flags, such as --runner, pass through.
     """
     from beamfed.runtime.process import plan_process, run
 
-    dataset = dataset_from(data, given, given["seed"])
     pair = running.import_object(process)
+    dataset = dataset_from(data, given, given["seed"])
     with running.users_mistakes():
         if explain:
             settings = {name: given[name] for name in ("cohort", "seed", "backend", "init_from")}

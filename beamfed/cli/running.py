@@ -2,12 +2,13 @@
 
 import contextlib
 import importlib
-import importlib.util
 import os
 import re
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import click
@@ -129,21 +130,33 @@ def import_object(reference: str) -> Any:
     source, _, name = reference.rpartition(":")
     if not source or not name:
         raise InputError(f"'{reference}' is not of the form module:name.")
-    folder, module_name = os.getcwd(), source
-    if source.endswith(".py"):
-        folder, module_name = os.path.split(os.path.abspath(source.removesuffix(".py")))
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
     with users_mistakes():
-        try:
-            module = importlib.import_module(module_name)
-        except ModuleNotFoundError as error:
-            if not f"{module_name}.".startswith(f"{error.name}."):
-                raise
-            raise InputError(f"There is no module '{source}' here or on Python's path.") from None
+        module = _import_file(source) if source.endswith(".py") else _import_module(source)
     if not hasattr(module, name):
         raise InputError(f"{source} has no '{name}'.{suggest(name, vars(module))}")
     return getattr(module, name)
+
+
+def _import_module(name: str, folder: str = "") -> ModuleType:
+    if (folder := folder or os.getcwd()) not in sys.path:
+        sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise InputError(f"There is no module '{name}' here or on Python's path.") from None
+
+
+def _import_file(path: str) -> ModuleType:
+    if not os.path.isfile(path):
+        raise InputError(f"There is no file {path}.")
+    folder, name = os.path.split(os.path.abspath(path.removesuffix(".py")))
+    module = _import_module(name, folder)
+    if not os.path.samefile(getattr(module, "__file__", None) or folder, path):
+        raise InputError(f"{path} has the name of another module, '{name}'. Rename the file.")
+    return module
 
 
 @contextlib.contextmanager
@@ -154,20 +167,13 @@ def users_mistakes() -> Iterator[None]:
     except (InputError, JobError, OSError):
         raise
     except Exception as error:
-        from beamfed.graph.locations import _NOT_THE_USERS
-
-        libraries = (*_NOT_THE_USERS, os.path.dirname(os.__file__))
-        frames = [
-            f
-            for f in traceback.extract_tb(error.__traceback__)
-            if not f.filename.startswith(libraries)
-        ]
-        located = "\n  at " in str(error) or isinstance(error, SyntaxError)
-        if not frames and not located:
-            raise
-        where = (
-            ""
-            if located
-            else f"\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}"
-        )
-        raise InputError(f"{type(error).__name__}: {error}{where}") from None
+        message = f"{type(error).__name__}: {error}"
+        if "\n  at " in message or isinstance(error, SyntaxError):
+            raise InputError(message) from None
+        package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+        libraries = ("<", package, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+        for frame in reversed(traceback.extract_tb(error.__traceback__)):
+            if not frame.filename.startswith(libraries):
+                where = f"{frame.filename}:{frame.lineno}: {frame.line}"
+                raise InputError(f"{message}\n  at {where}") from None
+        raise

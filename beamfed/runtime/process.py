@@ -77,8 +77,11 @@ def plan_process(
     def initial_state() -> Sequence[Any]:
         if init_from is not None:
             return state_of(Run(init_from), types.state)
-        with scoped(Scope(seed)):
-            return evaluate(initialize.function, [])
+        try:
+            with scoped(Scope(seed)):
+                return evaluate(initialize.function, [])
+        except ValueError as error:
+            raise InputError(f"initialize failed: {error}") from None
 
     everyone = Population.of(store.clients)
     return RunPlan(

@@ -1,16 +1,18 @@
 """A round inside a user's own pipeline."""
 
+import contextlib
 import functools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import apache_beam as beam
 
+from beamfed.errors import JobError
 from beamfed.federated import values
 from beamfed.federated.computation import Computation
 from beamfed.federated.rounds import round_types
 from beamfed.graph.scope import Scope
-from beamfed.runners import reporting
 from beamfed.runtime.cohorts import Block
 from beamfed.runtime.engine import Engine
 from beamfed.runtime.tally import ExactSum, Totals
@@ -21,8 +23,9 @@ class RunRound(beam.PTransform):
     """From a PCollection of (client id, data set) pairs to one of a single (state, output) pair.
 
     `state` is a value, or a PCollection of one. Every client takes part, and the input is in the
-    global window. Float sums are exact here, since the clients come in no fixed order. `seed`
-    and `number`, the round's, key the random numbers.
+    global window. The clients come in no fixed order, so float sums are exact here, and the `merge`
+    of a `federated_aggregate` must be commutative. `seed` and `number`, the round's, key the
+    random numbers.
     """
 
     def __init__(self, comp: Computation, state: Any, *, seed: int = 0, number: int = 1) -> None:
@@ -45,29 +48,65 @@ class RunRound(beam.PTransform):
         return (
             clients.pipeline
             | "Server" >> beam.Impulse()
-            | "Update" >> beam.Map(_update, self._round, state, beam.pvalue.AsList(totals))
+            | "Update" >> beam.Map(self._round.update, state, beam.pvalue.AsList(totals))
         )
 
 
 class _Round:
+    """What each step computes. Workers unpickle it, and compile it once."""
+
     def __init__(self, comp: Computation, scope: Scope) -> None:
-        self.comp, self.scope = comp, scope
-        self.place = f"Round {scope.round}"
-        round_types(comp)
-        _engine(comp)
+        self._comp, self._scope, self._types = comp, scope, round_types(comp)
+        _engine(comp)  # refuses a round that cannot be split, before the pipeline runs
 
     def state_leaves(self, state: Any) -> list[Any]:
-        return values.to_leaves(state, round_types(self.comp).state)
+        return values.to_leaves(state, self._types.state)
+
+    def broadcast(self, state: Any) -> list[Any]:
+        single_threaded_blas()
+        with self._failing("at the server: "):
+            return _engine(self._comp).prepare(self.state_leaves(state), self._scope)
+
+    def work(self, element: Any, broadcast: list[Any]) -> Totals:
+        engine = _engine(self._comp)
+        with self._failing():
+            if not isinstance(element, tuple) or len(element) != 2:
+                raise TypeError("each element must be a pair: a client's id and its data set")
+        client = str(element[0])
+        with self._failing(f"client {client!r}: "):
+            data = values.to_leaves(element[1], self._types.data)
+        with self._failing():
+            block = Block([client], [[leaf] for leaf in data], stacked=False)
+            totals = engine.work([block], broadcast, self._scope)
+        return [
+            [ExactSum.of(x) if each.reducer == "sum" and x.dtype.kind == "f" else x for x in total]
+            for each, total in zip(engine.split.aggregations, totals, strict=True)
+        ]
 
     def merge(self, left: Totals, right: Totals) -> Totals:
-        engine = _engine(self.comp)
-        pairs = enumerate(zip(engine.split.aggregations, left, right, strict=True))
-        return [
-            [x + y for x, y in zip(a, b, strict=True)]
-            if each.reducer == "sum"
-            else engine.mergers[i](*a, *b)
-            for i, (each, a, b) in pairs
-        ]
+        engine = _engine(self._comp)
+        parts = zip(engine.split.aggregations, engine.mergers, left, right, strict=True)
+        with self._failing():
+            return [
+                list(map(operator.add, a, b)) if each.reducer == "sum" else merge(*a, *b)
+                for each, merge, a, b in parts
+            ]
+
+    def update(self, _impulse: bytes, state: Any, merged: list[Totals]) -> tuple[Any, ...]:
+        engine = _engine(self._comp)
+        single_threaded_blas()
+        totals = merged[0] if merged else engine.work([], [], self._scope)
+        totals = [[x.rounded() if isinstance(x, ExactSum) else x for x in row] for row in totals]
+        with self._failing("at the server: "):
+            results = engine.finish(self.state_leaves(state), totals, self._scope)
+        return tuple(values.from_leaves(self._comp.type_signature.result, iter(results)))
+
+    @contextlib.contextmanager
+    def _failing(self, where: str = "") -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            raise JobError(f"Round {self._scope.round}: {where}{error}") from None
 
 
 @functools.lru_cache(maxsize=8)
@@ -82,25 +121,10 @@ class _ClientWork(beam.DoFn):
     def start_bundle(self) -> None:
         self._broadcast: list[Any] | None = None
 
-    def process(self, element: tuple[Any, Any], state: Any) -> Iterator[Totals]:
-        engine, scope = _engine(self._round.comp), self._round.scope
-        with reporting(self._round.place):
-            if not isinstance(element, tuple) or len(element) != 2:
-                raise TypeError("each element must be a pair: a client's id and its data set")
-            if self._broadcast is None:
-                single_threaded_blas()
-                self._broadcast = engine.prepare(self._round.state_leaves(state), scope)
-        client = str(element[0])
-        with reporting(f"{self._round.place}: client {client!r}"):
-            data = values.to_leaves(element[1], round_types(self._round.comp).data)
-        with reporting(self._round.place):
-            totals = engine.work(
-                [Block([client], [[leaf] for leaf in data], False)], self._broadcast, scope
-            )
-        yield [
-            [ExactSum.of(x) if each.reducer == "sum" and x.dtype.kind == "f" else x for x in total]
-            for each, total in zip(engine.split.aggregations, totals, strict=True)
-        ]
+    def process(self, element: Any, state: Any) -> Iterator[Totals]:
+        if self._broadcast is None:
+            self._broadcast = self._round.broadcast(state)
+        yield self._round.work(element, self._broadcast)
 
 
 class _Merge(beam.CombineFn):
@@ -113,23 +137,10 @@ class _Merge(beam.CombineFn):
     def add_input(self, left: Totals | None, right: Totals | None) -> Totals | None:
         if left is None or right is None:
             return right if left is None else left
-        with reporting(self._round.place):
-            return self._round.merge(left, right)
+        return self._round.merge(left, right)
 
     def merge_accumulators(self, totals: Iterable[Totals | None]) -> Totals | None:
         return functools.reduce(self.add_input, totals, None)
 
     def extract_output(self, totals: Totals | None) -> Totals | None:
         return totals
-
-
-def _update(_impulse: bytes, one_round: _Round, state: Any, found: list[Totals]) -> Any:
-    engine, scope = _engine(one_round.comp), one_round.scope
-    with reporting(f"{one_round.place}, at the server"):
-        single_threaded_blas()
-        totals = next(iter(found), None) or engine.work([], [], scope)
-        totals = [
-            [x.rounded() if isinstance(x, ExactSum) else x for x in total] for total in totals
-        ]
-        results = engine.finish(one_round.state_leaves(state), totals, scope)
-        return tuple(values.from_leaves(one_round.comp.type_signature.result, iter(results)))
