@@ -347,23 +347,27 @@ def test_onnx_files_from_pytorch_take_any_batch(case, free, tmp_path):
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
-def test_a_resnet_trains_and_loads_back(tmp_path):
-    module = resnet(channels=1, classes=10)
-    module[0].bias.requires_grad_(False)
-    algorithm = bf.fedavg(bf.from_torch(module), client=bf.sgd(0.1))
-    run = bf.train(algorithm, bf.load("digits"), rounds=15, cohort=5, out=tmp_path / "run")
-    assert run.history[-1]["test/accuracy"] > 0.7
+def test_a_round_is_the_average_of_pytorchs_steps_and_loads_back(tmp_path):
+    module, (x, _) = partly_frozen(), examples(IMAGES, count=12)
+    labels, owners = np.arange(12) % CLASSES, np.repeat([0, 1], [8, 4])
+    module.register_parameter("twin", module[-1].bias)
+    data = bf.load({"x": x, "y": labels, "owner": owners}, client="owner", label="y")
+    algorithm = bf.fedavg(bf.from_torch(module), client=bf.sgd(RATE), batch_size=8, epochs=2)
+    run = bf.train(algorithm, data, rounds=1, eval_every=0, out=tmp_path / "run")
 
-    trained = copy.deepcopy(module)
-    trained.load_state_dict(bf.to_state_dict(run.weights), strict=True)
-    assert torch.equal(trained[0].bias, module[0].bias)
-    assert trained[1].num_batches_tracked >= 15
-    assert not torch.equal(trained[1].running_var, module[1].running_var)
+    states = []
+    for owner in (0, 1):
+        own = copy.deepcopy(module)
+        for _ in range(2):
+            pytorch_step(own, x[owners == owner], labels[owners == owner])
+        states.append(own.state_dict())
+    average = {n: ((2 * a + states[1][n]) / 3).to(a.dtype) for n, a in states[0].items()}
+    module.load_state_dict(bf.to_state_dict(run.weights), strict=True)
+    torch.testing.assert_close(dict(module.state_dict()), average, rtol=0, atol=1e-4)
+
     run.export(tmp_path / "net.onnx")
-    x = np.random.default_rng(0).random((3, 8, 8), np.float32)
     found = run_onnxruntime((tmp_path / "net.onnx").read_bytes(), x)[0]
-    expected = torch.tensor(predicted(trained, x[:, None])).softmax(1)
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+    np.testing.assert_allclose(found, torch.tensor(predicted(module, x)).softmax(1), atol=1e-4)
 
 
 def test_the_docs_list_the_functions():

@@ -3,11 +3,11 @@
 TORCH_ENV := .tools/torch
 TORCH_PIP_FLAGS ?=
 
-$(TORCH_ENV)/installed: | $(VENV)
+$(TORCH_ENV)/installed: | $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --upgrade --target $(TORCH_ENV) $(TORCH_PIP_FLAGS) torch
 	touch $@
 
 .PHONY: test-torch
-test-torch: $(TORCH_ENV)/installed ## Run the tests of PyTorch models
+test-torch: $(VENV)/.dev $(TORCH_ENV)/installed
 	PYTHONPATH=$(TORCH_ENV) $(BIN)/python -c "import torch"
 	PYTHONPATH=$(TORCH_ENV) $(BIN)/python -m pytest tests/interop/test_pytorch.py
