@@ -1,5 +1,6 @@
 """Reverse-mode differentiation: a gradient is more nodes in the same graph."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ def value_and_grad(function: Callable[..., Any], has_aux: bool = False) -> Calla
     and this returns ((result, aux), gradient).
     """
 
+    @functools.wraps(function, updated=())
     def differentiated(first: Any, *args: Any, **kwargs: Any) -> Any:
         def both(point: Any) -> Any:
             found = function(point, *args, **kwargs)
@@ -43,7 +45,12 @@ def value_and_grad(function: Callable[..., Any], has_aux: bool = False) -> Calla
 
 def grad(function: Callable[..., Any]) -> Callable[..., Any]:
     """The gradient of a scalar function for its first argument."""
-    return lambda *args, **kwargs: value_and_grad(function)(*args, **kwargs)[1]
+
+    @functools.wraps(function, updated=())
+    def gradient(first: Any, *args: Any, **kwargs: Any) -> Any:
+        return value_and_grad(function)(first, *args, **kwargs)[1]
+
+    return gradient
 
 
 def backpropagate(
@@ -67,7 +74,7 @@ def backpropagate(
 
     def accumulate(value: Output, gradient: Value | None) -> None:
         if gradient is not None and value in active:
-            totals[value] = _add(totals[value], gradient) if value in totals else gradient
+            totals[value] = add(totals[value], gradient) if value in totals else gradient
 
     for result, seed in pairs:
         accumulate(result, seed)
@@ -93,9 +100,6 @@ def backpropagate(
 
 def _shaped_like(value: Output, gradient: Value, op: Operation) -> Value:
     """Checks a rule's result, and restores the dimensions that are known of `value`."""
-    where = f" at {op.location}" if op.location else ""
-    if gradient is NotImplemented:
-        raise TypeError(f"{op.type}{where} has no gradient for its input of {value.type}.")
     wanted, found = value.type, tracing.type_of(gradient)
     if not isinstance(wanted, TensorType) or is_assignable(wanted, found):
         return gradient
@@ -104,6 +108,7 @@ def _shaped_like(value: Output, gradient: Value, op: Operation) -> Value:
         pairs = zip(wanted.dims, given, strict=False)
         if len(given) == value.ndim and all(None in (a, b) or a == b for a, b in pairs):
             return ops().reshape(gradient, ops().shape(value))
+    where = f" at {op.location}" if op.location else ""
     raise TypeError(f"The gradient of {op.type}{where} is {found} for an input of {wanted}.")
 
 
@@ -117,7 +122,7 @@ def or_zeros(gradient: Value | None, like: Value) -> Value:
     return _each(ops().zeros_like, like)
 
 
-def _add(a: Value, b: Value) -> Value:
+def add(a: Value, b: Value) -> Value:
     return _each(ops().add, a, b)
 
 

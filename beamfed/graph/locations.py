@@ -27,7 +27,7 @@ def user_location() -> str:
 def at_user_line(message: str) -> str:
     """The message, followed by the user's line."""
     location = user_location()
-    if not location:
+    if not location or "\n  at " in message:
         return message
     filename, _, line = location.rpartition(":")
     return f"{message}\n  at {location}: {linecache.getline(filename, int(line)).strip()}"

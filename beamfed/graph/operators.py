@@ -36,6 +36,10 @@ class Arithmetic:
     __slots__ = ()
 
     def _compute(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        for operand in args:
+            # A placed value has a way of its own, which takes tensors too.
+            if isinstance(operand, Arithmetic) and type(operand)._compute != Arithmetic._compute:
+                return operand._compute(name, *args, **kwargs)
         return getattr(ops(), name)(*args, **kwargs)
 
     __add__, __radd__ = _forward("add"), _reflected("add")

@@ -17,6 +17,7 @@ from beamfed.protos import graph_pb2 as pb
 from beamfed.records import tensors
 
 FORMAT_VERSION = 1
+_SPARE_VALUES = 2**16
 _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
 
 
@@ -135,6 +136,8 @@ def _encode(
 
 def _decode(message: pb.Function) -> tuple[Graph, list[Output]]:
     graph = Graph()
+    # A `Split` of a few bytes has any number of outputs, and each takes memory.
+    most_values = _SPARE_VALUES + message.ByteSize()
     values = [
         graph._add(PARAMETER, (), {"type": decode_type(leaf)}, f"input_{number}", "").outputs[0]
         for number, leaf in enumerate(message.parameters)
@@ -146,6 +149,8 @@ def _decode(message: pb.Function) -> tuple[Graph, list[Output]]:
         attrs = definition.complete({name: _decode_attr(a) for name, a in node.attrs.items()})
         inputs = [values[number] for number in node.inputs]
         values += graph._add(definition, inputs, attrs, node.name or None, node.location).outputs
+        if len(values) > most_values:
+            raise ValueError("its nodes have too many outputs")
     return graph, values
 
 

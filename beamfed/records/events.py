@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator
 from typing import IO, Self
 
+from beamfed.errors import InputError
 from beamfed.protos.event_pb2 import Event
 from beamfed.records import files, tfrecord
 
@@ -23,6 +24,8 @@ class EventsWriter:
 
     def __init__(self, prefix: files.PathLike) -> None:
         self._prefix = os.fspath(prefix)
+        if files.is_remote(self._prefix):
+            raise InputError(f"An EventsWriter appends, so it needs a local path, not {prefix}.")
         self._names: list[str] = []
         self._stream: IO[bytes] | None = None
 
@@ -44,6 +47,8 @@ class EventsWriter:
         self._stream.flush()
 
     def write_event(self, event: Event) -> None:
+        if not isinstance(event, Event):
+            raise TypeError(f"write_event takes a bf.events.Event, not {type(event).__name__}.")
         if self._stream is None:
             self.init()
         assert self._stream is not None

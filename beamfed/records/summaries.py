@@ -10,7 +10,7 @@ from beamfed.records.tensors import decode_tensor, encode_tensor
 
 
 def scalar(tag: str, value: float, step: int) -> Event:
-    return _event(step, Summary.Value(tag=tag, simple_value=value))
+    return _event(step, Summary.Value(tag=tag, simple_value=float(value)))
 
 
 def histogram(tag: str, values: ArrayLike, step: int, bins: int = 30) -> Event:
@@ -39,8 +39,9 @@ def histogram(tag: str, values: ArrayLike, step: int, bins: int = 30) -> Event:
 
 
 def text(tag: str, value: ArrayLike, step: int) -> Event:
+    """TensorBoard shows a string as Markdown, and a list or a list of lists as a table."""
     plugin = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
-    tensor = encode_tensor(np.array(value, object))
+    tensor = encode_tensor(np.vectorize(str, [object])(np.array(value, object)))
     return _event(step, Summary.Value(tag=tag, tensor=tensor, metadata=plugin))
 
 

@@ -63,7 +63,7 @@ def encode_tensor(array: Array) -> pb.Tensor:
     message = pb.Tensor(dtype=dtype_code(array.dtype))
     message.tensor_shape.dim.extend(pb.TensorShape.Dim(size=size) for size in array.shape)
     if message.dtype == pb.DT_STRING:
-        message.string_val.extend(text.encode() for text in array.flat)
+        message.string_val.extend(text.encode(errors="surrogatepass") for text in array.flat)
     else:
         message.tensor_content = array.tobytes()
     return message
@@ -73,18 +73,25 @@ def decode_tensor(message: pb.Tensor) -> Array:
     """The result may be read-only."""
     dtype = dtype_from_code(message.dtype)
     shape = [dim.size for dim in message.tensor_shape.dim]
-    content = message.tensor_content
-    flat: Array
+    try:
+        flat = _values(message, dtype)
+        if min(shape, default=0) >= 0 and flat.size == math.prod(shape):
+            return flat.reshape(shape)
+    except (OverflowError, ValueError):
+        # The cause is left out, since it may quote a client's data.
+        raise InputError(f"A tensor of shape {shape} is damaged.") from None
+    raise InputError(f"A tensor of shape {shape} holds {flat.size} values.")
+
+
+def _values(message: pb.Tensor, dtype: DType) -> Array:
     if dtype == STRING:
-        flat = np.array([text.decode() for text in message.string_val], object)
-    elif content:
-        flat = np.frombuffer(content, dtype, len(content) // dtype.itemsize)
-    else:
-        numbers = message.float_val or message.double_val or message.int_val or message.int64_val
-        flat = np.array(numbers or message.bool_val, dtype)
-    if min(shape, default=0) < 0 or flat.size != math.prod(shape):
-        raise InputError(f"A tensor of shape {shape} holds {flat.size} values.")
-    return flat.reshape(shape)
+        return np.array(
+            [text.decode(errors="surrogatepass") for text in message.string_val], object
+        )
+    if content := message.tensor_content:
+        return np.frombuffer(content, dtype)
+    numbers = message.float_val or message.double_val or message.int_val or message.int64_val
+    return np.array(list(numbers or message.bool_val), dtype)
 
 
 def sha256_of(arrays: Iterable[Array]) -> str:

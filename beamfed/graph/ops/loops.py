@@ -88,20 +88,19 @@ def _scan_gradient(
         history = SCAN(*operands, body=recorder, **attrs)[num_carry:]
     floats = [i for i, value in enumerate(body.parameters) if gradients.is_float(value)]
     looped = [i for i in floats if i < num_carry]
-    shared = [i for i in floats if i >= end and isinstance(operands[i].type, TensorType)]
-    sequences = [i for i in floats if i >= end and i not in shared]
+    shared = [i for i in floats if i >= end]
     per_step = [i for i in floats if num_carry <= i < end]
     seeded = [i for i in range(num_carry, len(gs)) if gs[i] is not None]
 
     def backward(carry: Any, row: Any) -> Any:
-        seeds = dict(zip([*looped, *seeded], [*carry[0], *row[1]], strict=True))
+        seeds = dict(zip([*looped, *seeded], tracing.flatten((carry[0], row[1])), strict=True))
         # Copies give the shared values an identity of their own in this step's graph.
         inputs = [*tracing.flatten(row[0]), *map(IDENTITY, operands[end:])]
         results = body.inline(*inputs)
         found = gradients.backpropagate(results, list(map(seeds.get, range(len(results)))), inputs)
         totals = [
-            total if found[i] is None else total + found[i]
-            for i, total in zip(shared, carry[1], strict=True)
+            total if found[i] is None else gradients.add(total, found[i])
+            for i, total in zip(shared, tracing.flatten(carry[1]), strict=True)
         ]
         to_carry, to_xs = (
             [gradients.or_zeros(found[i], inputs[i]) for i in s] for s in (looped, per_step)
@@ -110,14 +109,13 @@ def _scan_gradient(
 
     start = (
         [gradients.or_zeros(gs[i], ys[i]) for i in looped],
-        [shapes.zeros_like(operands[i]) for i in shared],
+        [gradients.or_zeros(None, operands[i]) for i in shared],
     )
     columns = [[*history, *operands[num_carry:end]], [gs[i] for i in seeded]]
     rows = tree.map_structure(lambda column: Rows(column.type, [column]), columns)
     ends, steps = loop(backward, start, rows, reverse=not reverse)
     flat = tracing.flatten((ends, steps))
     by_operand = dict(zip([*looped, *shared, *per_step], flat, strict=True))
-    by_operand.update(dict.fromkeys(sequences, NotImplemented))
     return [by_operand.get(i) for i in range(len(operands))]
 
 
@@ -370,6 +368,3 @@ def scan(
 
     carry, stacked = tracing.call(run, xs)
     return carry, stacked
-
-
-_settled_carry = settled_carry

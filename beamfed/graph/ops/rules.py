@@ -63,7 +63,7 @@ def product(dims: Iterable[int | None]) -> int | None:
 
 def checked_axis(axis: int, rank: int) -> int:
     if not -rank <= operator.index(axis) < rank:
-        raise ShapeError(f"axis {axis} is out of range for rank {rank}")
+        raise ShapeError(at_user_line(f"axis {axis} is out of range for rank {rank}"))
     return operator.index(axis) % rank
 
 
@@ -72,7 +72,7 @@ def checked_axes(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]
         return tuple(range(rank))
     found = tuple(checked_axis(a, rank) for a in (axes if isinstance(axes, Sequence) else [axes]))
     if len(set(found)) < len(found):
-        raise ShapeError(f"an axis is repeated in {axes}")
+        raise ShapeError(at_user_line(f"an axis is repeated in {axes}"))
     return found
 
 
@@ -135,7 +135,10 @@ def promote(*operands: Any, at_least_float: bool = False) -> list[Value]:
             raise TypeError(
                 at_user_line("No integer holds both uint64 and a signed one. Cast one.")
             )
-    return [
-        as_array(x, dtype) if is_weak else ops().cast(x, dtype)
-        for x, is_weak in zip(values, weak, strict=True)
-    ]
+    try:
+        return [
+            as_array(x, dtype) if is_weak else ops().cast(x, dtype)
+            for x, is_weak in zip(values, weak, strict=True)
+        ]
+    except ValueError as error:
+        raise ValueError(at_user_line(str(error))) from None

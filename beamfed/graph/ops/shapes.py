@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from beamfed.graph.core import Output, Value, current_graph
+from beamfed.graph.locations import at_user_line
 from beamfed.graph.operators import ops
 from beamfed.graph.ops import rules
 from beamfed.graph.ops.rules import as_value
@@ -26,7 +27,8 @@ def split_shape(shape: Any) -> tuple[Dims, list[Value]]:
     is_vector = isinstance(shape, Output | np.ndarray) and shape.ndim == 1
     dims = list(shape) if is_vector or isinstance(shape, Sequence) else [shape]
     if any(d is None for d in dims):
-        raise ShapeError("A dimension is not known yet. Use bf.ops.shape(x) in place of x.shape.")
+        advice = "Use bf.ops.shape(x) in place of x.shape."
+        raise ShapeError(at_user_line(f"A dimension is not known yet. {advice}"))
     static = tuple(None if isinstance(d, Output) else operator.index(d) for d in dims)
     return static, [d for d in dims if isinstance(d, Output)]
 
@@ -90,9 +92,8 @@ def _reshape_type(x: TensorType, *sizes: TensorType, shape: Dims) -> TensorType:
         dims = tuple(x.size // max(rest, 1) if d == -1 else d for d in dims)
         fits &= rules.product(dims) == x.size
     if not fits:
-        raise ShapeError(
-            f"its {x.size or '?'} elements cannot take the shape {format_shape(shape)}"
-        )
+        count = "?" if x.size is None else x.size
+        raise ShapeError(f"its {count} elements cannot take the shape {format_shape(shape)}")
     return TensorType(x.dtype, dims)
 
 
