@@ -122,8 +122,7 @@ class RunDirectory:
         Rounds that a stored state can compute again are left out if their commit or the last
         state is damaged. An older damaged commit stays, with no metrics.
         """
-        found = self.history.read()
-        last = max(found, default=0)
+        found, last = self.history.read()
         recent = range(max(last - SINGLE_ROUNDS, 0), last + 1)
         stored = [number for number in self.stored_states() if number in recent]
         lost = [number for number in range(1, last + 1) if number not in found]
@@ -143,12 +142,9 @@ class RunDirectory:
                 end,
             )
         if lost := [number for number in lost if number <= end]:
-            _log.warning(
-                "%s is damaged: the metrics of %d rounds are lost, from round %d on.",
-                self.file("history"),
-                len(lost),
-                lost[0],
-            )
+            which = f"{lost[0]} and {len(lost) - 1:,} more" if lost[1:] else lost[0]
+            history = self.file("history")
+            _log.warning("%s is damaged: the metrics of round %s are lost.", history, which)
         return [found.get(n) or Commit(n, "", 0.0, {}) for n in range(1, end + 1)], last
 
     def _manifest(self) -> pb.RunManifest:

@@ -64,8 +64,8 @@ class History:
         except FileNotFoundError:
             return None
 
-    def read(self) -> dict[int, Commit]:
-        """Every commit that can be read, by round."""
+    def read(self) -> tuple[dict[int, Commit], int]:
+        """Every commit that can be read, by round, and the last round that has a file."""
         while True:
             singles, blocks = self._listed()
             paths = [*map(self._block, blocks), *map(self._single, _outside(singles, blocks))]
@@ -75,7 +75,8 @@ class History:
                         found = list(pool.map(_read_sound, paths))
                 else:
                     found = list(map(_read_sound, paths))
-                return {commit.round: commit for commits in found for commit in commits}
+                last = max([*singles, *(span[-1] for span in blocks)], default=0)
+                return {commit.round: commit for commits in found for commit in commits}, last
             except FileNotFoundError:
                 if (singles, blocks) == self._listed():
                     raise  # otherwise a live driver has made a block meanwhile

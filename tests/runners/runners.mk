@@ -1,0 +1,31 @@
+# Tests on real servers. A target passes with a "skipped" line only if its server cannot be had.
+FLINK_CLASSPATH := $(CURDIR)/.tools/flink/classpath
+PRISM := $(CURDIR)/.tools/prism
+SEAWEEDFS := $(CURDIR)/.tools/seaweedfs/bin/weed
+BEAM_VERSION = $(shell $(BIN)/python -c "import importlib.metadata as m; print(m.version('apache-beam'))")
+ISOLATED_PYTEST := tests/runners/isolated.sh $(BIN)/python -m pytest --timeout 1200
+
+.PHONY: test-servers test-job-server test-flink test-prism test-s3 test-kills
+
+test-servers: test-job-server test-flink test-prism test-s3
+
+test-job-server: $(VENV)/.dev
+	BEAMFED_TEST_PROCESSES=1 $(ISOLATED_PYTEST) tests/runners/test_portable.py -k WorkerProcesses
+
+test-flink: $(VENV)/.dev
+	@if test -s $(FLINK_CLASSPATH) || tests/runners/get_flink.sh $(BEAM_VERSION) $(FLINK_CLASSPATH); then \
+	  BEAMFED_TEST_FLINK=$(FLINK_CLASSPATH) $(ISOLATED_PYTEST) tests/runners/test_portable.py -k flink; \
+	else echo "test-flink skipped: Maven could not get Beam's Flink runner."; fi
+
+test-prism: $(VENV)/.dev
+	@if test -x $(PRISM) || GOBIN=$(dir $(PRISM)) go install github.com/apache/beam/sdks/v2/go/cmd/prism@v$(BEAM_VERSION); then \
+	  BEAMFED_TEST_PRISM=$(PRISM) $(ISOLATED_PYTEST) tests/runners/test_portable.py -k prism; \
+	else echo "test-prism skipped: Go could not install Prism."; fi
+
+test-s3: $(VENV)/.dev
+	@if test -x $(SEAWEEDFS) || micromamba create -y -q -p $(CURDIR)/.tools/seaweedfs -c conda-forge seaweedfs; then \
+	  BEAMFED_TEST_SEAWEEDFS=$(SEAWEEDFS) $(ISOLATED_PYTEST) tests/runners/test_object_stores.py -k seaweedfs; \
+	else echo "test-s3 skipped: micromamba could not install SeaweedFS."; fi
+
+test-kills: $(VENV)/.dev
+	BEAMFED_TEST_KILLS=30 $(BIN)/pytest tests/runtime/test_kills.py

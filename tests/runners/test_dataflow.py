@@ -1,0 +1,112 @@
+"""Submissions to a mock of Dataflow, which runs a job from its staged files alone."""
+
+import io
+import os
+import subprocess
+import sys
+import time
+import types
+import zipfile
+
+import numpy as np
+import pytest
+
+import beamfed as bf
+from tests.runners import google_cloud
+from tests.runners.cases import outcome, own_model, training, write_visits
+
+WORKER = """
+import os, sys
+import beamfed
+assert beamfed.__file__.startswith(os.getcwd()), beamfed.__file__
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.portability import python_urns
+from apache_beam.portability.api.beam_runner_api_pb2 import Pipeline
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+pipeline = Pipeline.FromString(sys.stdin.buffer.read())
+for environment in pipeline.components.environments.values():
+    environment.urn, environment.payload = python_urns.EMBEDDED_PYTHON, b""
+FnApiRunner().run_via_runner_api(pipeline, PipelineOptions([])).wait_until_finish()
+"""
+
+
+@pytest.fixture
+def cloud(monkeypatch):
+    from apache_beam.internal.gcp import auth
+    from apache_beam.io.filesystems import FileSystems
+    from apache_beam.runners.dataflow import dataflow_runner
+
+    hurried = types.SimpleNamespace(time=time.time, sleep=lambda seconds: time.sleep(seconds / 100))
+    monkeypatch.setattr(dataflow_runner, "time", hurried)
+    monkeypatch.setattr(auth, "get_service_credentials", lambda options: None)
+    monkeypatch.setattr(FileSystems, "_pipeline_options", None)
+    with google_cloud.running() as cloud:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", cloud.url)
+        cloud.flags = [
+            *("--runner=DataflowRunner", "--project=project", "--region=region", "--no_auth"),
+            *("--temp_location=gs://bucket/temp", f"--dataflow_endpoint={cloud.url}"),
+            "--experiments=disable_logging_submission_environment",
+        ]
+        yield cloud
+
+
+def staged(cloud, job):
+    """The job's pipeline, and its other files by name."""
+    environment = job["environment"]
+    pipeline = cloud.read(environment["sdkPipelineOptions"]["options"]["pipelineUrl"])
+    packages = environment["workerPools"][0]["packages"]
+    return pipeline, {
+        p["name"]: cloud.read("gs://" + p["location"].split("/", 1)[1]) for p in packages
+    }
+
+
+def test_a_job_runs_from_what_was_staged(cloud, cli, tmp_path, monkeypatch):
+    def run_job(job):
+        pipeline, files = staged(cloud, job)
+        (wheel,) = files["extra_packages.txt"].decode().split()
+        zipfile.ZipFile(io.BytesIO(files[wheel])).extractall(worker := tmp_path / "worker")
+        alone = {**os.environ, "PYTHONPATH": str(worker)}
+        subprocess.run([sys.executable, "-c", WORKER], input=pipeline, cwd=worker, env=alone)
+        return "JOB_STATE_DONE"
+
+    cloud.run_job = run_job
+    visits, model = write_visits(tmp_path / "visits.csv"), own_model(tmp_path, monkeypatch, "flown")
+    expected = outcome(cli(*training(visits, tmp_path / "direct", model=model, rounds=2)).json)
+    cloud.objects["visits.csv"] = visits.read_bytes()
+    command = training("gs://bucket/visits.csv", "gs://bucket/run", model=model, rounds=2)
+    assert outcome(cli(*command, *cloud.flags).json) == expected
+    assert len(cloud.jobs) == 2  # one partitions, and one holds both rounds
+    assert outcome(cli("inspect", "gs://bucket/run", "--json").json) == expected
+    assert "run/lock" not in cloud.objects
+
+
+def test_local_paths_are_refused_before_submission(cloud, cli, tmp_path):
+    visits = write_visits(tmp_path / "visits.csv")
+    store = bf.load(visits, client="user", label="bought").partition(tmp_path / "store").path
+    for command, local in [
+        (training(visits, "gs://bucket/run"), visits),
+        (["train", store, "--out", "gs://bucket/run"], store),
+        (["train", "digits", "--out", tmp_path / "run"], tmp_path / "run"),
+    ]:
+        refused = cli(*command, *cloud.flags)
+        assert refused.status == 2 and f"cannot reach the local path {local}" in refused.err
+    assert not cloud.jobs and not cloud.objects and not (tmp_path / "run").exists()
+
+
+def test_a_job_is_as_large_for_any_model_and_population_and_ends_with_a_message(cloud):
+    def submit(clients, units, *flags):
+        rows = {"user": np.arange(clients), "x": np.ones(clients), "y": np.arange(clients) % 2}
+        store = bf.load(rows, client="user", label="y").partition(f"gs://bucket/s{clients:05}")
+        algorithm = bf.fedavg(bf.models.mlp([units, units]))
+        how = {"out": f"gs://bucket/r{clients:05}", "beam_flags": [*cloud.flags, *flags]}
+        bf.train(algorithm, bf.load(store), rounds=1, **how)
+
+    with pytest.raises(bf.JobError, match="no progress in 2 seconds"):
+        submit(20, 2, "--stall_timeout=2")
+    assert cloud.jobs["job-0"]["currentState"] == "JOB_STATE_CANCELLED"
+    cloud.errors = ["Workflow failed. Causes: The worker lost contact with the service."]
+    with pytest.raises(bf.JobError, match="The worker lost contact with the service"):
+        submit(5000, 500)
+    small, large = (len(staged(cloud, job)[0]) + job["requestBytes"] for job in cloud.jobs.values())
+    assert large < small * 1.01

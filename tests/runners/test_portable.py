@@ -1,0 +1,108 @@
+"""One command on each job server. `make test-servers` adds those with worker processes."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+import beamfed as bf
+from beamfed.runners import Runner, reporting
+from tests.runners import servers
+from tests.runners.cases import outcome, own_model, training, write_visits
+
+SLOW = [k for k in ("processes", "prism", "flink") if os.getenv(f"BEAMFED_TEST_{k.upper()}")]
+# Beam's reader of a job's messages raises when its server goes.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+
+
+@pytest.fixture
+def visits(tmp_path):
+    return write_visits(tmp_path / "visits.csv")
+
+
+def test_the_python_job_server(cli, visits, tmp_path, monkeypatch):
+    import apache_beam as beam
+
+    model = own_model(tmp_path, monkeypatch, "portable")
+    expected = outcome(cli(*training(visits, tmp_path / "direct", model=model, rounds=3)).json)
+    with servers.cluster("threads", tmp_path) as cluster:
+        flags = ["--rounds-per-job=2", *cluster.flags]  # a job of two rounds, and a job of one
+        found = cli(*training(visits, tmp_path / "run", *flags, model=model, rounds=3))
+        assert outcome(found.json) == expected
+
+        def refuse(_):
+            with reporting("Round 3"):
+                raise bf.InputError('a "quoted"\nmessage')
+
+        with pytest.raises(bf.InputError, match=r'^Round 3: a "quoted"\nmessage$'):
+            Runner(cluster.flags).run(lambda start: start | beam.Map(refuse))
+        hasty = Runner([*cluster.flags, "--stall_timeout=0.5"])
+        with pytest.raises(bf.JobError, match="no progress in 0.5 seconds"):
+            hasty.run(lambda start: start | beam.Map(lambda _: time.sleep(600)))
+
+
+@pytest.mark.parametrize("kind", SLOW)
+class TestWithWorkerProcesses:
+    """Every job starts its workers anew, which is too slow for `make test`."""
+
+    def test_one_seed_gives_the_direct_runners_bits(self, kind, cli, visits, tmp_path, monkeypatch):
+        model = own_model(tmp_path, monkeypatch, "portable")
+        expected = outcome(cli(*training(visits, tmp_path / "direct", model=model)).json)
+        with servers.cluster(kind, tmp_path) as cluster:
+            for per_job in (1, 5):
+                flags = ["--rounds-per-job", per_job, *cluster.flags]
+                found = cli(*training(visits, tmp_path / f"k{per_job}", *flags, model=model))
+                assert outcome(found.json) == expected
+
+            model = own_model(tmp_path, monkeypatch, "failing", "assert len(x) < 2, 'too tall'")
+            store = tmp_path / "direct" / "data"
+            out = ["--out", tmp_path / "failed", "--rounds", 1]
+            failed = cli("train", store, *out, "--model", model, *cluster.flags)
+        assert failed.status == 1 and "Traceback" not in failed.err
+        assert "Error: Round 1: client 'u" in failed.err and "too tall" in failed.err
+
+    def test_lost_workers_end_the_job_and_the_run_goes_on(self, kind, cli, visits, tmp_path):
+        expected = cli(*training(visits, tmp_path / "direct", rounds=12)).json["state_sha256"]
+        out = tmp_path / "run"
+        cli(*training(visits, out, rounds=1))
+        with servers.cluster(kind, tmp_path) as cluster:
+
+            def kill_workers():
+                servers.wait_for((out / "history" / "round-000002.tfrecord").exists, "round 2")
+                servers.kill_group(cluster.pool)
+
+            threading.Thread(target=kill_workers, daemon=True).start()
+            flags = ["--rounds-per-job=11", "--stall_timeout=90", *cluster.flags]
+            lost = cli(*training(visits, out, *flags, rounds=12))
+        assert lost.status == 1 and "Traceback" not in lost.err, lost.err
+        assert "the same command again" in lost.err
+        assert cli(*training(visits, out, rounds=12)).json["state_sha256"] == expected
+
+    def test_sigterm_cancels_the_job(self, kind, cli, visits, tmp_path):
+        out = tmp_path / "run"
+        cli(*training(visits, out, rounds=1))
+        with servers.cluster(kind, tmp_path) as cluster:
+            command = map(str, training(visits, out, *cluster.flags, rounds=1000))
+            with subprocess.Popen(
+                [sys.executable, "-m", "beamfed", *command], stderr=subprocess.PIPE, text=True
+            ) as driver:
+                assert any("Submitted the job" in line for line in driver.stderr)
+                driver.send_signal(signal.SIGTERM)
+                rest = driver.stderr.read()
+        assert driver.returncode == 130
+        assert rest.strip() == "Interrupted. Run the same command again to go on."
+        assert bf.open_run(out).round >= 1
+
+
+if "prism" in SLOW:
+
+    def test_prism_is_started_for_the_user(cli, visits, tmp_path):
+        expected = outcome(cli(*training(visits, tmp_path / "direct")).json)
+        flags = ["--runner=PrismRunner", "--prism_location", os.environ["BEAMFED_TEST_PRISM"]]
+        command = map(str, training(visits, tmp_path / "run", "--rounds-per-job=2", *flags))
+        subprocess.run([sys.executable, "-m", "beamfed", *command], check=True)
+        assert outcome(bf.open_run(tmp_path / "run").summary()) == expected
