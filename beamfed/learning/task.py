@@ -34,10 +34,11 @@ class Task:
         cls,
         model: Model,
         features: Features,
-        data_type: SequenceType,
-        seed: int,
+        data_type: SequenceType | None = None,
+        seed: int = 0,
         freeze: Sequence[str] = (),
     ) -> "Task":
+        data_type = data_type or features.data_type
         x = tracing.trace(
             lambda rows: features.encode(features.inputs(rows.stack())), data_type
         ).result
@@ -81,7 +82,7 @@ class Task:
                 spread.PREFIX: spread.gather(self.objective, totals),
             }
 
-        @tensor_computation(weights, self.features.data_type)
+        @tensor_computation(weights, self.data_type)
         def score(weights: Weights, rows: Rows) -> Totals:
             return self._totals(weights, rows, detailed=True)
 

@@ -35,11 +35,7 @@ class Run:
     @property
     def history(self) -> list[dict[str, Any]]:
         """Each round's number, seconds and metrics."""
-        return [
-            {"round": c.round, "seconds": c.seconds}
-            | {k: v for k, v in c.metrics.items() if not k.startswith(f"{spread.PREFIX}/")}
-            for c in self._commits
-        ]
+        return [{"round": c.round, "seconds": c.seconds, **c.shown_metrics} for c in self._commits]
 
     @property
     def state_sha256(self) -> str:
