@@ -57,8 +57,7 @@ class FedAvg:
                 raise InputError(f"Expected an optimizer such as bf.sgd(0.1), not {optimizer!r}.")
 
     def bind(self, features: Features, seed: int, noising: Noising | None = None) -> Program:
-        rows = features.data_type
-        task = Task.build(self.model, features, rows, seed, self.freeze)
+        task = Task.build(self.model, features, seed=seed, freeze=self.freeze)
         weights = task.model.weights
         trainable = {name: weights[name] for name in task.model.names(Role.TRAINABLE)}
         if not trainable:
@@ -78,7 +77,7 @@ class FedAvg:
         )
         by_examples = self._weighs_by_examples(noising)
 
-        @federated_computation(state_type, type_at_clients(rows))
+        @federated_computation(state_type, type_at_clients(features.data_type))
         def next_round(state: Any, data: Any) -> Any:
             found = federated_map(local, (*federated_broadcast((state.weights, state.round)), data))
             weight = found.examples

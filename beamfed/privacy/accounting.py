@@ -27,6 +27,13 @@ class Phase:
     sampling_rate: float = 1.0
     rounds: int = 1
 
+    def event(self) -> Any:
+        """As dp-accounting describes it, for any of its accountants."""
+        library = import_extra("dp_accounting", "privacy")
+        gaussian = library.GaussianDpEvent(self.noise_multiplier)
+        sampled = library.PoissonSampledDpEvent(self.sampling_rate, gaussian)
+        return library.SelfComposedDpEvent(sampled, self.rounds)
+
 
 def epsilon_of(phases: Sequence[Phase], delta: float) -> float:
     """Infinite with no noise, and never negative."""
@@ -87,8 +94,5 @@ def _epsilon(phases: tuple[Phase, ...], delta: float) -> float:
 def _on_grid(library: Any, phases: Sequence[Phase], delta: float, grid: float) -> float:
     accountant = library.pld.PLDAccountant(value_discretization_interval=grid)
     for phase in phases:
-        gaussian = library.GaussianDpEvent(phase.noise_multiplier)
-        accountant.compose(
-            library.PoissonSampledDpEvent(phase.sampling_rate, gaussian), phase.rounds
-        )
+        accountant.compose(phase.event())
     return max(0.0, float(accountant.get_epsilon(delta)))

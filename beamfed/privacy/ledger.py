@@ -9,6 +9,7 @@ from beamfed.privacy.accounting import Phase, epsilon_of, noise_for
 from beamfed.privacy.settings import Privacy
 
 _USUAL_DELTA = 1e-5
+_CAVEATS = ("reproducible", "public_statistics", "public_init")  # settings of `Privacy`
 _SPENT = 0.995  # of a budget; the noise that is found for one may use a little less than all
 
 
@@ -19,7 +20,8 @@ class Ledger:
     sampling_rate: float
     most_rounds: int | None = None  # those for which a budget was made
     earlier: tuple[Phase, ...] = ()  # of the runs that this one started from
-    reproducible: bool = False
+    # Those of `_CAVEATS` that this run or an earlier one was given.
+    caveats: tuple[str, ...] = ()
 
     def phases(self, rounds: int) -> tuple[Phase, ...]:
         return (*self.earlier, Phase(self.noise_multiplier, self.sampling_rate, rounds))
@@ -32,7 +34,8 @@ class Ledger:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Ledger":
-        return cls(**{**saved, "earlier": tuple(Phase(**phase) for phase in saved["earlier"])})
+        earlier = tuple(Phase(**phase) for phase in saved["earlier"])
+        return cls(**{**saved, "earlier": earlier, "caveats": tuple(saved["caveats"])})
 
 
 def open_ledger(
@@ -41,11 +44,12 @@ def open_ledger(
     """A new run's ledger. `carried` is that of the run it starts from, and that run's rounds."""
     earlier = carried[0].phases(carried[1]) if carried else ()
     delta = privacy.delta or (carried[0].delta if carried else min(_USUAL_DELTA, 0.1 / population))
-    reproducible = privacy.reproducible or bool(carried and carried[0].reproducible)
+    inherited = carried[0].caveats if carried else ()
+    caveats = tuple(name for name in _CAVEATS if getattr(privacy, name) or name in inherited)
     rate, used = cohort / population, epsilon_of(earlier, delta)
     if privacy.epsilon is None:
         noise = float(privacy.noise_multiplier or 0)
-        ledger = Ledger(delta, noise, rate, None, earlier, reproducible)
+        ledger = Ledger(delta, noise, rate, None, earlier, caveats)
         ledger.epsilon(rounds)  # if the accountant is not installed, fails before any round
         return ledger
     if used >= privacy.epsilon * _SPENT:
@@ -54,7 +58,7 @@ def open_ledger(
             f"{privacy.epsilon:g} is the budget of both runs together. Give a higher one."
         )
     noise = noise_for(privacy.epsilon, delta, rate, rounds, earlier)
-    return Ledger(delta, noise, rate, rounds, earlier, reproducible)
+    return Ledger(delta, noise, rate, rounds, earlier, caveats)
 
 
 def spent(saved: Mapping[str, Any], rounds: int) -> dict[str, Any]:
@@ -66,5 +70,5 @@ def spent(saved: Mapping[str, Any], rounds: int) -> dict[str, Any]:
         "noise_multiplier": ledger.noise_multiplier,
         "sampling_rate": ledger.sampling_rate,
         "rounds": sum(phase.rounds for phase in ledger.phases(rounds)),
-        **({"reproducible": True} if ledger.reproducible else {}),
+        **({"reproducible": True} if "reproducible" in ledger.caveats else {}),
     }

@@ -40,3 +40,8 @@ class Privacy:
             check_positive("The clip", self.clip)
         if self.delta is not None and not 0 < self.delta < 1:
             raise InputError(f"--delta must be between 0 and 1, such as 1e-5, not {self.delta}.")
+
+    def to_json(self) -> dict[str, float | bool]:
+        """The settings that were given."""
+        given = {k: v for k, v in vars(self).items() if v is not None and v is not False}
+        return {name: value is True or float(value) for name, value in given.items()}

@@ -4,10 +4,9 @@ import math
 import textwrap
 
 from beamfed.privacy.ledger import Ledger
-from beamfed.privacy.settings import Privacy
 
 
-def statement(ledger: Ledger, rounds: int, privacy: Privacy, clip: str, public_data: bool) -> str:
+def statement(ledger: Ledger, rounds: int, clip: str) -> str:
     """For the run as it is after so many rounds. `clip` is in words."""
     epsilon = ledger.epsilon(rounds)
     if math.isinf(epsilon):
@@ -18,7 +17,7 @@ def statement(ledger: Ledger, rounds: int, privacy: Privacy, clip: str, public_d
             "differentially private with respect to adding or removing one client, with all of "
             "its rows. `beamfed inspect` gives epsilon for the rounds that are committed now."
         )
-    if ledger.reproducible:
+    if "reproducible" in ledger.caveats:
         headline = (
             "NOT PRIVATE: the key of this run, or of one that it started from, follows from the "
             f"seed, so anyone can subtract the noise. Had it been secret: {headline}"
@@ -41,13 +40,15 @@ def statement(ledger: Ledger, rounds: int, privacy: Privacy, clip: str, public_d
         "The columns' statistics, categories and label names, which the exported model holds. "
         "They were taken as public."
     )
-    if public_data or privacy.public_statistics:
+    if "public_statistics" in ledger.caveats:
         exposed = [taken_as_public]
     else:
         exposed = []
         covered.append("The model's features: declared scales and labels, and hashed categories.")
-    if privacy.public_init:
-        exposed.append("The data of the run that this one started from. It was taken as public.")
+    if "public_init" in ledger.caveats:
+        exposed.append(
+            "The data of the run without privacy that this one started from: taken as public."
+        )
     exposed += [
         "The history, the events and reports. Their metrics, on training and test clients alike, "
         "have no noise, and they show each cohort's size.",

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from beamfed.errors import InputError
@@ -21,23 +21,21 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class PrivateRun:
     directory: RunDirectory
-    privacy: Privacy
     ledger: Ledger
     clip: str
-    public_data: bool
 
     @property
     def key(self) -> KeyFile:
         return KeyFile(self.directory.file("secret.key"))
 
-    def start(self, seed: int, rounds: int) -> None:
+    def start(self, rounds: int, seed: int | None) -> None:
+        """Draws the key; from `seed`, if that is given."""
         # With the earlier rounds in it, even a reproducible key is new after --init-from.
-        known = f"{seed}/{self.ledger.earlier}" if self.privacy.reproducible else None
-        self.key.create(known)
+        self.key.create(None if seed is None else f"{seed}/{self.ledger.earlier}")
         self.write_statement(rounds)
 
     def write_statement(self, rounds: int) -> None:
-        text = statement(self.ledger, rounds, self.privacy, self.clip, self.public_data)
+        text = statement(self.ledger, rounds, self.clip)
         files.write_atomic(self.directory.file(STATEMENT_FILE), text.encode())
 
 
@@ -52,6 +50,8 @@ def new_ledger(
             f"{earlier.path} was trained without privacy, so a run that starts from it has none "
             "for the same clients. If its data is no secret, say so with --public-init."
         )
+    if earlier:  # whose features, with all that they say of its data, are this run's too
+        privacy = replace(privacy, public_statistics=not carried, public_init=not carried)
     ledger = open_ledger(privacy, cohort, population, rounds, carried)
     if ledger.delta >= 1 / population:
         _log.warning(

@@ -13,9 +13,10 @@ from beamfed.data.sampling import Everyone, Population, Uniform, hold_out
 from beamfed.data.store import Store
 from beamfed.errors import InputError, JobError
 from beamfed.graph import tracing
-from beamfed.learning.algorithm import Algorithm, Noising
+from beamfed.learning.algorithm import Algorithm, Noising, Program
 from beamfed.learning.features import Declared, Features, fit_features
 from beamfed.lite.saved import save_npz
+from beamfed.privacy.ledger import Ledger
 from beamfed.privacy.sampling import Poisson
 from beamfed.privacy.settings import Privacy
 from beamfed.records import files
@@ -126,62 +127,62 @@ class Training:
             )
 
     def prepare(self, directory: RunDirectory, runner: Runner) -> tuple[RunPlan, PrivateRun | None]:
-        """Partitions the data, and plans the run. A resumed one no longer needs `init_from`'s."""
-        saved, notes = directory.read_manifest() if is_run(directory.path) else ({}, {})
+        """Partitions the data, and plans the run."""
+        # Once it has a round, a run keeps its ledger and features, and `init_from`'s may be gone.
+        begun = is_run(directory.path) and Run(directory.path).round
+        saved, notes = directory.read_manifest() if begun else ({}, {})
         store, features = self._partition(directory, runner, notes)
         population, test = self._split(store, features, directory, runner)
         size = cohort_size(self.cohort, len(population), store.clients - len(population))
         settings = self._settings(store, test, features, size)
-        is_public = store.manifest.public and (
-            self.init_from is None or (notes or self._earlier._notes).get("public", False)
-        )
-        facts = {
-            "data": self.data.name,
-            "client": self.data.client,
-            "clients": len(population),
-            "public": is_public,
-            "features": features.to_json(),
-            "inferred": features.describe(),
-        }
-        private = None
-        if self.privacy is None:
-            program = self.algorithm.bind(features, self.seed)
-        else:
+        ledger = noising = None
+        if self.privacy is not None:
             if saved.get("privacy") == settings["privacy"]:
                 ledger = resumed_ledger(notes["privacy"], self.rounds)
             else:
-                earlier = None if self.init_from is None else self._earlier
-                ledger = new_ledger(self.privacy, size, len(population), self.rounds, earlier)
+                ledger = self._new_ledger(self.privacy, store, size, len(population))
             noising = Noising(ledger.noise_multiplier, size, self.privacy.clip)
-            program = self.algorithm.bind(features, self.seed, noising)
-            private = PrivateRun(
-                directory, self.privacy, ledger, program.clip, store.manifest.public
-            )
-            facts["privacy"] = ledger.to_json()
-
-        def initial_state() -> Sequence[Any]:
-            if self.init_from is None:
-                return tracing.flatten(program.state)
-            if self.privacy is None and "privacy" in self._earlier._notes:
-                _log.warning("%s is private, and this run is not.", self.init_from)
-            return tracing.flatten(inherited_state(self._earlier, program.state))
-
-        sampler = Poisson(private.ledger.sampling_rate) if private else Uniform(size)
+        program = self.algorithm.bind(features, self.seed, noising)
+        inherited = (notes or self._earlier._notes) if self.init_from else {"public": True}
+        sampler = Poisson(ledger.sampling_rate) if ledger else Uniform(size)
         plan = RunPlan(
             settings=settings,
-            notes=facts,
+            notes={
+                "data": self.data.name,
+                "client": self.data.client,
+                "clients": len(population),
+                "public": store.manifest.public and inherited.get("public", False),
+                "features": features.to_json(),
+                "inferred": features.describe(),
+                **({"privacy": ledger.to_json()} if ledger else {}),
+            },
             computations=program.computations,
-            initial_state=initial_state,
+            initial_state=functools.partial(self._initial_state, program),
             cohort=StoreCohort.of(store, features.data_type, population, sampler),
             test=test,
             seed=self.seed,
             backend=self.backend,
         )
-        if private is None:
+        if ledger is None:
             return dataclasses.replace(plan, check=_stop_if_diverged), None
         # It has no check: to stop a run because of its data would reveal something of the data.
-        on_start = functools.partial(private.start, self.seed, self.rounds)
+        private = PrivateRun(directory, ledger, program.clip)
+        seed = self.seed if self.privacy and self.privacy.reproducible else None
+        on_start = functools.partial(private.start, self.rounds, seed)
         return dataclasses.replace(plan, secret=private.key, on_start=on_start), private
+
+    def _new_ledger(self, privacy: Privacy, store: Store, cohort: int, population: int) -> Ledger:
+        if store.manifest.public:
+            privacy = dataclasses.replace(privacy, public_statistics=True)
+        earlier = None if self.init_from is None else self._earlier
+        return new_ledger(privacy, cohort, population, self.rounds, earlier)
+
+    def _initial_state(self, program: Program) -> Sequence[Any]:
+        if self.init_from is None:
+            return tracing.flatten(program.state)
+        if self.privacy is None and "privacy" in self._earlier._notes:
+            _log.warning("%s is private, and this run is not.", self.init_from)
+        return tracing.flatten(inherited_state(self._earlier, program.state))
 
     @functools.cached_property
     def _earlier(self) -> Run:
@@ -227,23 +228,16 @@ class Training:
     def _settings(
         self, store: Store, test: StoreCohort | None, features: Features, cohort: int
     ) -> dict[str, Any]:
-        privacy = vars(self.privacy) if self.privacy else {}
-        given = (
-            f"{k}={v}" if v is True else f"{k}={float(v)}"
-            for k, v in privacy.items()
-            if v is not None and v is not False
-        )
+        scales = {name: list(map(float, scale)) for name, scale in (self.scales or {}).items()}
         return {
             "data": store.fingerprint,
             "test": test is not None and ("held out" if self.test is None else test.fingerprint),
             "columns": features.columns,
             "labels": list(map(str, self.labels)),
-            "scales": [
-                f"{k}={float(m)}:{float(s)}" for k, (m, s) in sorted((self.scales or {}).items())
-            ],
+            "scales": scales or None,
             "algorithm": type(self.algorithm).__name__.lower(),
             **{name: _described(value) for name, value in vars(self.algorithm).items()},
-            "privacy": list(given),
+            "privacy": self.privacy and self.privacy.to_json(),
             "cohort": cohort,
             "seed": self.seed,
             "backend": self.backend,
