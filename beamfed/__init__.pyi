@@ -73,6 +73,7 @@ from beamfed.learning.optimizers import sgd as sgd
 from beamfed.learning.optimizers import yogi as yogi
 from beamfed.privacy.settings import Privacy as Privacy
 from beamfed.report.page import write_report as write_report
+from beamfed.runtime.analysis import analyze as analyze
 from beamfed.runtime.context import BeamContext as BeamContext
 from beamfed.runtime.evaluation import evaluate as evaluate
 from beamfed.runtime.prediction import predict as predict

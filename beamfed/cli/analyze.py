@@ -1,6 +1,6 @@
 """`beamfed analyze`."""
 
-import dataclasses
+import itertools
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _STATISTICS = ("count", "sum", "mean", "histogram", "quantiles", "heavy-hitters", "distinct")
 _BAR_WIDTH = 40
+_MOST_BARS = 100
 _LABEL_WIDTH = 48
 
 
@@ -41,7 +42,10 @@ _LABEL_WIDTH = 48
     metavar="N",
     help="With --epsilon, the most values that a client counts for.  [default: estimated]",
 )
-@click.option("--seed", type=int, default=0, metavar="S", help="Fixes --split-into.")
+@click.option(
+    "--reproducible-noise", is_flag=True, help="For experiments: noise from --seed, not private."
+)
+@click.option("--seed", type=int, default=0, metavar="S", help="Fixes every choice but the noise.")
 @click.option("--threads", type=int, metavar="N", help="Threads a worker.")
 @json_option
 @data_options
@@ -52,13 +56,13 @@ def command(statistic: str, data: tuple[str, ...], as_json: bool, **given: Any) 
     """
     from beamfed.runtime.analysis import analyze
 
-    dataset = dataset_from(data, given, given.pop("seed"))
+    dataset = dataset_from(data, given, given["seed"])
     for name in ("range", "at"):
         given[name] = _numbers(name, given[name])
     answer = analyze(statistic, dataset, **given)
     if as_json:
-        fields = dataclasses.asdict(answer).items()
-        print_json({name: value for name, value in fields if value is not None or name == "result"})
+        details = {name: getattr(answer, name) for name in ("edges", "error", "privacy", "notes")}
+        print_json({"result": answer.result, **{k: v for k, v in details.items() if v}})
     else:
         _print_answer(answer)
 
@@ -73,13 +77,15 @@ def _numbers(flag: str, text: str | None) -> list[float] | None:
 def _print_answer(answer: "Answer") -> None:
     title = show(f"{answer.statistic} of {answer.column or 'rows'}")
     if not isinstance(answer.result, dict):
-        click.echo(f"{title}: {_in_full(answer.result)}")
+        click.echo(f"{title}: {_in_full(answer.result, answer)}")
     elif answer.statistic == "quantiles":
         click.echo(title)
-        print_table((q, _in_full(value)) for q, value in answer.result.items())
+        print_table((q, _in_full(value, answer)) for q, value in answer.result.items())
     else:
         click.echo(title if answer.result else f"{title}: none")
-        _print_bars(answer.result)
+        _print_bars(dict(itertools.islice(answer.result.items(), _MOST_BARS)))
+        if (hidden := len(answer.result) - _MOST_BARS) > 0:
+            click.echo(f"  and {hidden:,} more, which --json prints")
     for note in answer.notes:
         click.echo(show(note))
 
@@ -96,7 +102,8 @@ def _print_bars(counts: dict[str, int]) -> None:
     )
 
 
-def _in_full(value: Any) -> str:
-    return (
-        f"{value:,.12g}" if isinstance(value, float) else show("none" if value is None else value)
-    )
+def _in_full(value: float, answer: "Answer") -> str:
+    """As many digits as may mean something."""
+    if answer.error and isinstance(value, float):
+        value = float(f"{value:.6g}")
+    return f"{value:,.12g}" if isinstance(value, float) else show(value)

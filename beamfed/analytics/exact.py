@@ -1,0 +1,63 @@
+"""Answers with no privacy: exact, or else with a stated error."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from beamfed.analytics import statistics
+from beamfed.analytics.columns import numbers
+from beamfed.analytics.questions import DEFAULT_TOP, Answer, Question, Source, by_value, spell
+from beamfed.analytics.tables import CAPACITY
+from beamfed.records.tensors import STRING
+
+_TOO_MANY = f"There are over {CAPACITY:,} different values, so"
+
+
+def answer(question: Question, source: Source) -> Answer:
+    def ask(statistic: Callable[..., Any], *settings: Any) -> Any:
+        ends = question.range
+        return source.ask(lambda x: statistic(numbers(x).clip(*ends) if ends else x, *settings))
+
+    match question.statistic:
+        case "count" | "sum" | "mean":
+            return Answer(ask(getattr(statistics, question.statistic)).item())
+        case "quantiles":
+            at = question.at or statistics.QUARTILES
+            found = ask(statistics.quantiles, at)
+            result = dict(zip(map(spell, np.asarray(at)), found["values"].tolist(), strict=True))
+            error = float(found["relative_error"])
+            note = f"they were rounded towards zero, by at most {error:.2g} of their size"
+            return _approximate(result, "relative_error", error, note)
+        case "distinct":
+            found = ask(statistics.distinct)
+            error = float(found["relative_deviation"])
+            note = f"this is an estimate, with a standard deviation of {error:.2%}"
+            return _approximate(int(found["count"]), "relative_deviation", error, note)
+        case "histogram" if source.dtype != STRING:
+            return _binned(question, ask)
+    top = CAPACITY if question.statistic == "histogram" else question.top or DEFAULT_TOP
+    found = ask(statistics.heavy_hitters, top)
+    error = int(found["undercount"])
+    note = f"each count, shown or not, may be too low by up to {error:,}"
+    return _approximate(by_value(found["values"], found["counts"]), "undercount", error, note)
+
+
+def _approximate(result: Any, kind: str, error: float, note: str) -> Answer:
+    return Answer(result, {kind: error}, (f"{_TOO_MANY} {note}.",)) if error else Answer(result)
+
+
+def _binned(question: Question, ask: Callable[..., Any]) -> Answer:
+    def survey(values: Any) -> tuple[Any, ...]:
+        vectors = numbers(values)
+        return *statistics.extent(vectors), statistics.sum(vectors != vectors.round())
+
+    least, most, fractions = ask(survey)
+    if least > most:
+        return Answer({})
+    low, high = question.range or (float(least), float(most))
+    edges, names = question.edges(low, high, whole=not fractions)
+    counts = by_value(names, ask(statistics.histogram, edges).tolist())
+    if names[0].startswith("["):
+        return Answer(counts, edges=edges)
+    return Answer({value: count for value, count in counts.items() if count})

@@ -1,0 +1,151 @@
+"""The statistics. Each takes a sequence or a tensor at each client, and skips missing values."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from beamfed.analytics.columns import hashed, numbers, present
+from beamfed.analytics.tables import CAPACITY, Table, federated_table
+from beamfed.federated.aggregations import federated_max, federated_min, federated_sum
+from beamfed.federated.computation import federated_computation
+from beamfed.federated.placed import federated_map
+from beamfed.graph import ops
+from beamfed.graph.core import Value, current_graph
+from beamfed.graph.types import SequenceType, type_at_clients
+
+QUARTILES = (0.0, 0.25, 0.5, 0.75, 1.0)
+
+
+def _statistic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Outside a computation, it takes a list for each client and runs in the current context."""
+
+    @functools.wraps(function)
+    def call(values: Any, *args: Any, **kwargs: Any) -> Any:
+        if current_graph() is not None:
+            return function(values, *args, **kwargs)
+        dtypes = [np.asarray(client).dtype for client in values if np.size(client)]
+        is_text = any(dtype.kind in "OUS" for dtype in dtypes)
+        dtype = np.str_ if is_text else np.result_type(*set(dtypes) or [np.float64])
+        kind = type_at_clients(SequenceType(dtype))
+        return federated_computation(lambda data: function(data, *args, **kwargs), kind)(values)
+
+    return call
+
+
+@_statistic
+def count(values: Any) -> Any:
+    return federated_sum(federated_map(lambda x: ops.cast(ops.size(x), np.int64), present(values)))
+
+
+@_statistic
+def sum(values: Any) -> Any:
+    """An int64 for integers, and otherwise a float64."""
+    vectors, total = present(values), federated_sum(numbers(values).sum())
+    if vectors.type_signature.member.dtype.kind == "f":
+        return total
+
+    def checked(exact: Value, rough: Value) -> Value:
+        return ops.check(exact, abs(rough) < 2.0**63, "the sum does not fit in int64")
+
+    return federated_map(checked, (federated_sum(vectors.astype(np.int64).sum()), total))
+
+
+@_statistic
+def mean(values: Any) -> Any:
+    """Over all values, so a client weighs as much as it has. NaN if there are none."""
+    return federated_sum(numbers(values).sum()) / count(values).astype(np.float64)
+
+
+@_statistic
+def histogram(values: Any, edges: Sequence[float]) -> Any:
+    """The count between each two ascending edges, the lower included. The outer bins are open."""
+    return federated_sum(federated_map(lambda x: bin_counts(x, edges), numbers(values)))
+
+
+def bin_counts(x: Value, edges: Sequence[float]) -> Value:
+    if len(edges) < 2 or not np.all(np.diff(edges) >= 0):
+        raise ValueError(f"A histogram needs two or more ascending edges, not {edges}.")
+    bins = ops.searchsorted(np.asarray(edges[1:-1], np.float64), x, "right")
+    return ops.scatter_add(np.zeros(len(edges) - 1, np.int64), bins, np.int64(1))
+
+
+@_statistic
+def quantiles(values: Any, at: Sequence[float] = QUARTILES, capacity: int = CAPACITY) -> Any:
+    """`values`, interpolated as by NumPy, and a bound on their `relative_error`.
+
+    Exact for up to `capacity` different numbers. Beyond that the numbers lose their last bits,
+    and the bound holds for the two that a quantile lies between.
+    """
+    if not all(0 <= q <= 1 for q in at):
+        raise ValueError(f"A quantile is between 0 and 1, unlike those of {list(at)}.")
+
+    def read(table: Table, least: Value, most: Value) -> dict[str, Value]:
+        ends = ops.cumsum(table.counts)
+        last = ops.maximum(table.counts.sum() - 1, 0)
+        keys = ops.concatenate([table.keys, np.array([np.nan])])
+
+        def ranked(rank: Value) -> Value:
+            key = ops.take(keys, ops.searchsorted(ends, ops.cast(rank, np.int64), "right"), 0)
+            inner = ops.where(rank == 0, least, ops.where(rank == last, most, key))
+            return ops.where(ops.isnan(key), key, inner)
+
+        place = np.asarray(at, np.float64) * ops.cast(last, np.float64)
+        below, above, bits = ranked(ops.floor(place)), ranked(ops.ceil(place)), table.loss[0]
+        return {
+            "values": below + (above - below) * (place - ops.floor(place)),
+            "relative_error": ops.where(bits > 0, 2.0 ** ops.cast(bits - 52, np.float64), 0),
+        }
+
+    vectors = numbers(values)
+    table = federated_table(vectors, "rounded", capacity)
+    return federated_map(read, (table, *extent(vectors)))
+
+
+def extent(values: Any) -> tuple[Any, Any]:
+    """The least and the greatest number; with none, infinity and its negative."""
+    vectors = numbers(values)
+    least, most = (
+        federated_map(lambda x, end=end: ops.concatenate([x, np.array([end])]), vectors)
+        for end in (np.inf, -np.inf)
+    )
+    return federated_min(least.min()), federated_max(most.max())
+
+
+@_statistic
+def heavy_hitters(values: Any, top: int = 20, capacity: int = CAPACITY) -> Any:
+    """The commonest `values`, with `counts` that are too low by at most `undercount`.
+
+    Exact for up to `capacity` different values. `undercount` never exceeds the number of values
+    divided by `capacity`. Of equally common values, the smaller comes first.
+    """
+
+    def read(table: Table) -> dict[str, Value]:
+        order = ops.argsort(-table.counts)[:top]
+        keys, counts = (ops.take(column, order, 0) for column in (table.keys, table.counts))
+        return {"values": keys, "counts": counts, "undercount": table.loss[0]}
+
+    return federated_map(read, federated_table(present(values), "frequent", capacity))
+
+
+@_statistic
+def distinct(values: Any, capacity: int = CAPACITY) -> Any:
+    """The `count` of different values, and its `relative_deviation`, the standard one.
+
+    Exact up to `capacity`. Beyond that it is estimated from the `capacity` smallest hashes.
+    """
+    if capacity < 3:
+        raise ValueError(f"An estimate needs a capacity of at least 3, not {capacity}.")
+
+    def read(table: Table) -> dict[str, Value]:
+        is_full, hashes = table.loss[0] > 0, ops.cast(table.keys, np.float64)
+        covered = ops.concatenate([hashes, np.ones(1)]).max() / 2.0**64
+        estimate = ops.where(is_full, ops.round((capacity - 1) / covered), ops.size(hashes))
+        return {
+            "count": ops.cast(estimate, np.int64),
+            "relative_deviation": ops.where(is_full, np.float64(capacity - 2) ** -0.5, 0),
+        }
+
+    hashes = federated_map(hashed, present(values))
+    return federated_map(read, federated_table(hashes, "smallest", capacity))
