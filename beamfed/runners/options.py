@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import difflib
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from beamfed.errors import InputError, suggest
@@ -56,13 +58,33 @@ def parse_flags(flags: Sequence[str], other_known: Iterable[str] = ()) -> Any:
     options_type = beam.options.pipeline_options.PipelineOptions
     if flags:
         parser = _beam_parser(options_type)
-        if unknown := parser.parse_known_args(flags)[1]:
-            name = unknown[0].split("=")[0]
-            known = [*other_known, *parser._option_string_actions, STALL_FLAG]
-            kind = "flag" if name.startswith("-") else "argument"
-            raise InputError(f"Unknown {kind} {name}.{suggest(name, known)}")
+        found, unknown = parser.parse_known_args(flags)
+        known = [*other_known, *parser._option_string_actions, STALL_FLAG]
+        if re.search("flink|spark|portable", found.runner or "", re.IGNORECASE):
+            # Their job servers have flags of their own, which `check_server_flags` settles.
+            unknown = [w for w in _names(unknown) if difflib.get_close_matches(w, known, 1, 0.9)]
+        _refuse(unknown, known)
         beam.io.filesystems.FileSystems.set_options(options_type(flags))
     return options_type(flags)
+
+
+def check_server_flags(options: Any, server_flags: Callable[[], Iterable[str]]) -> None:
+    """Refuses a flag that neither Beam nor the job server knows."""
+    parser = _beam_parser(type(options))
+    if unknown := _names(parser.parse_known_args(options._flags)[1]):
+        known = [*parser._option_string_actions, *server_flags()]
+        _refuse([name for name in unknown if name not in known], known)
+
+
+def _names(words: Iterable[str]) -> list[str]:
+    return [word.split("=")[0] for word in words if word.startswith("--")]
+
+
+def _refuse(unknown: Sequence[str], known: Iterable[str]) -> None:
+    if unknown:
+        name = unknown[0].split("=")[0]
+        kind = "flag" if name.startswith("-") else "argument"
+        raise InputError(f"Unknown {kind} {name}.{suggest(name, known)}")
 
 
 def _beam_parser(options_type: Any) -> argparse.ArgumentParser:

@@ -52,7 +52,7 @@ def code_by_value(modules: Collection[str] = ()) -> Iterator[None]:
     from apache_beam.internal.cloudpickle import cloudpickle
 
     libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    installed = tuple(os.path.join(folder, "") for folder in [*libraries, _PACKAGE])
+    installed = tuple(os.path.join(folder, "") for folder in [*libraries, str(_PACKAGE)])
     registered = cloudpickle.list_registry_pickle_by_value()
     chosen = []
     for name, module in list(sys.modules.items()):

@@ -14,11 +14,13 @@ from typing import Any
 import apache_beam as beam
 import grpc
 from apache_beam.options import pipeline_options as flags
+from apache_beam.portability.api import beam_job_api_pb2
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
+from apache_beam.runners.portability.job_server import StopOnExitJobServer
 from apache_beam.runners.portability.portable_runner import PortableRunner
 
 from beamfed.errors import InputError, JobError
-from beamfed.runners.options import STALL_FLAG
+from beamfed.runners.options import STALL_FLAG, check_server_flags
 from beamfed.runners.staging import build_wheel
 from beamfed.runners.watch import Watch
 
@@ -81,16 +83,25 @@ def _connect(engine: Any, options: Any) -> None:
     """Reaches the job server, or starts it: on this thread, as Beam sets a signal handler."""
     portable = options.view_as(flags.PortableOptions)
     if not portable.job_endpoint:
-        # Beam would start another server for every job, and keep them all until the end.
-        server = engine.default_job_server(options)
+        server = type(engine).default_job_server(engine, options)
+        if isinstance(server, StopOnExitJobServer):  # Beam would start another for every job
+            server = vars(engine).setdefault("started_server", server)
         engine.default_job_server = lambda _: server
     try:
-        engine.create_job_service(options)
+        service = engine.create_job_service(options).job_service
     except grpc.FutureTimeoutError:
         raise JobError(
             f"No job server answered at {portable.job_endpoint} in "
             f"{portable.job_server_timeout} seconds. Start it, or check --job_endpoint."
         ) from None
+
+    def server_flags() -> list[str]:
+        request = beam_job_api_pb2.DescribePipelineOptionsRequest()
+        described = service.DescribePipelineOptions(request, timeout=portable.job_server_timeout)
+        return [f"--{option.name}" for option in described.options]
+
+    if not options.view_as(flags.FlinkRunnerOptions).flink_submit_uber_jar:  # which has no server
+        check_server_flags(options, server_flags)
     portable.job_server_timeout = _NO_DEADLINE
 
 

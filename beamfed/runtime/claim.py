@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from beamfed.errors import InputError
+from beamfed.errors import InputError, JobError
 from beamfed.records import files
 from beamfed.runtime.directory import RunDirectory, is_run
 from beamfed.runtime.locks import LOCK, locked
@@ -25,7 +25,9 @@ def claimed(out: files.PathLike) -> Iterator[RunDirectory]:
             _delete_partial_files(directory)
             try:
                 yield directory
-            except (ValueError, TypeError, OSError):
+            except JobError:
+                raise  # a retry may get further, with the stores that are done
+            except Exception:
                 if before <= {LOCK} and not is_run(directory.path):
                     _empty(directory)
                 raise

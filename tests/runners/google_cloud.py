@@ -64,8 +64,12 @@ class Handler(BaseHTTPRequestHandler):
         content = self.server.objects[name]
         checksum = base64.b64encode(google_crc32c.value(content).to_bytes(4, "big")).decode()
         return {
-            "bucket": "bucket", "name": name, "size": str(len(content)), "crc32c": checksum,
-            "generation": "1", "updated": "2025-01-01T00:00:00.000Z",
+            "bucket": "bucket",
+            "name": name,
+            "size": str(len(content)),
+            "crc32c": checksum,
+            "generation": "1",
+            "updated": "2025-01-01T00:00:00.000Z",
         }
 
     def list_objects(self):

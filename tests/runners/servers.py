@@ -82,7 +82,9 @@ def cluster(kind, folder):
             command = {"prism": _prism, "flink": _flink}[kind](port, folder)
             server = stack.enter_context(serving(command, port, folder))
         flags += ["--runner=PortableRunner", f"--job_endpoint=localhost:{port}"]
-        yield Cluster(flags + ["--parallelism=2"] * (kind == "flink"), server, pool)
+        if kind == "flink":
+            flags += ["--parallelism=2", "--max_bundle_size=500"]  # only the server knows the last
+        yield Cluster(flags, server, pool)
 
 
 def _prism(port, folder):

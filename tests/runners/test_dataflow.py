@@ -21,10 +21,10 @@ import beamfed
 assert beamfed.__file__.startswith(os.getcwd()), beamfed.__file__
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.portability import python_urns
-from apache_beam.portability.api.beam_runner_api_pb2 import Pipeline
+from apache_beam.portability.api import beam_runner_api_pb2
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-pipeline = Pipeline.FromString(sys.stdin.buffer.read())
+pipeline = beam_runner_api_pb2.Pipeline.FromString(sys.stdin.buffer.read())
 for environment in pipeline.components.environments.values():
     environment.urn, environment.payload = python_urns.EMBEDDED_PYTHON, b""
 FnApiRunner().run_via_runner_api(pipeline, PipelineOptions([])).wait_until_finish()
@@ -67,8 +67,8 @@ def test_a_job_runs_from_what_was_staged(cloud, cli, tmp_path, monkeypatch):
         (wheel,) = files["extra_packages.txt"].decode().split()
         zipfile.ZipFile(io.BytesIO(files[wheel])).extractall(worker := tmp_path / "worker")
         alone = {**os.environ, "PYTHONPATH": str(worker)}
-        subprocess.run([sys.executable, "-c", WORKER], input=pipeline, cwd=worker, env=alone)
-        return "JOB_STATE_DONE"
+        ran = subprocess.run([sys.executable, "-c", WORKER], input=pipeline, cwd=worker, env=alone)
+        return "JOB_STATE_FAILED" if ran.returncode else "JOB_STATE_DONE"
 
     cloud.run_job = run_job
     visits, model = write_visits(tmp_path / "visits.csv"), own_model(tmp_path, monkeypatch, "flown")

@@ -40,6 +40,8 @@ def test_the_python_job_server(cli, visits, tmp_path, monkeypatch):
 
         with pytest.raises(bf.InputError, match=r'^Round 3: a "quoted"\nmessage$'):
             Runner(cluster.flags).run(lambda start: start | beam.Map(refuse))
+        with pytest.raises(bf.InputError, match="Unknown flag --of_no_server"):
+            Runner([*cluster.flags, "--of_no_server=1"]).run(lambda start: None)
         hasty = Runner([*cluster.flags, "--stall_timeout=0.5"])
         with pytest.raises(bf.JobError, match="no progress in 0.5 seconds"):
             hasty.run(lambda start: start | beam.Map(lambda _: time.sleep(600)))
@@ -48,6 +50,8 @@ def test_the_python_job_server(cli, visits, tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", SLOW)
 class TestWithWorkerProcesses:
     """Every job starts its workers anew, which is too slow for `make test`."""
+
+    __test__ = bool(SLOW)
 
     def test_one_seed_gives_the_direct_runners_bits(self, kind, cli, visits, tmp_path, monkeypatch):
         model = own_model(tmp_path, monkeypatch, "portable")
