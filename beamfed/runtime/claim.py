@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 from beamfed.errors import InputError, JobError
 from beamfed.records import files
-from beamfed.runtime.directory import RunDirectory, is_run
+from beamfed.runtime.directory import MANIFEST, RunDirectory, is_run
 from beamfed.runtime.locks import LOCK, locked
 
 # What a driver killed before its manifest may have left.
-_OWN_NAMES = ("data", "test-data", "plan.tfrecord", "states", "secret.key", LOCK)
+_PRIVATE_FILES = ("secret.key", "privacy.txt")
+_OWN_NAMES = ("data", "test-data", "plan.tfrecord", "states", *_PRIVATE_FILES, LOCK)
 
 
 @contextlib.contextmanager
@@ -23,6 +24,8 @@ def claimed(out: files.PathLike) -> Iterator[RunDirectory]:
         with locked(directory.path):
             before = set(files.list_names(directory.path))
             _delete_partial_files(directory)
+            if _never_began(directory, before):
+                files.delete(map(directory.file, (MANIFEST, *_PRIVATE_FILES)))
             try:
                 yield directory
             except JobError:
@@ -45,6 +48,14 @@ def _check_is_free(directory: RunDirectory, out: files.PathLike) -> None:
         name not in _OWN_NAMES and not name.startswith(".") for name in names
     ):
         raise InputError(f"{out} holds files that are not a run's. Choose another --out.")
+
+
+def _never_began(directory: RunDirectory, names: set[str]) -> bool:
+    """Such a run starts afresh, so that the user may mend whatever failed in its first round."""
+    if MANIFEST not in names or not names <= {MANIFEST, *_OWN_NAMES}:
+        return False
+    # On another runner, a job could still be working on the old plan.
+    return directory.stored_states() == [0] and bool(directory.read_provenance().get("direct"))
 
 
 def _delete_partial_files(directory: RunDirectory) -> None:

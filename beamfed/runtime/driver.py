@@ -7,11 +7,10 @@ from typing import Any, Protocol
 
 from beamfed.errors import InputError, JobError
 from beamfed.federated.computation import Computation
-from beamfed.records import files
 from beamfed.runners import Runner, Watch
 from beamfed.runtime import resuming
 from beamfed.runtime.cohorts import Cohort
-from beamfed.runtime.directory import MANIFEST, Commit, RunDirectory, is_run
+from beamfed.runtime.directory import Commit, RunDirectory, is_run
 from beamfed.runtime.jobs import RoundJobs
 from beamfed.runtime.locks import lock_on
 from beamfed.runtime.stages import Stage
@@ -165,16 +164,7 @@ def _start_or_match(
     directory: RunDirectory, plan: RunPlan, runner: Runner
 ) -> Mapping[str, Computation]:
     if is_run(directory.path):
-        try:
-            return resuming.match(directory, plan.settings, plan.computations, plan.initial_state)
-        except InputError:
-            # A run that failed in its first round has nothing to lose, and its fix is a change.
-            # A job on another runner, though, could still be working on the old plan.
-            began = {"history", "events"} & set(files.list_names(directory.path))
-            local = directory.read_provenance().get("direct") and runner.is_direct
-            if began or not local or directory.stored_states() != [0]:
-                raise
-            files.delete([directory.file(MANIFEST)])
+        return resuming.match(directory, plan.settings, plan.computations, plan.initial_state)
     _check_reach(directory, plan, runner)
     directory.write_plan(plan.computations)
     directory.write_state(0, plan.initial_state())

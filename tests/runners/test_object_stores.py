@@ -76,7 +76,8 @@ def test_files_behave_as_on_a_disk(bucket, tmp_path):
         seen += [files.list_names(f"{root}{folder}") for folder in ("", "/d", "/absent")]
         files.delete_tree(f"{root}/d")
         files.delete([f"{root}/a", f"{root}/absent"])
-        return [*seen, files.list_names(root), files.exists(f"{root}/a"), files.size(f"{root}/d2")]
+        seen += [files.list_names(f"{root}/d"), files.exists(f"{root}/d/[x]")]
+        return [*seen, files.exists(f"{root}/a"), files.size(f"{root}/d2")]
 
     assert observe(f"{bucket}/files") == observe(str(tmp_path))
 
