@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from beamfed.backends import Compiled, compile_function
+from beamfed.backends.failures import KernelError
 from beamfed.graph.arrays import as_array
 from beamfed.graph.core import Graph, Output
 from beamfed.graph.function import Function
@@ -31,7 +32,10 @@ class Session:
             for op in function.operations:
                 if op.definition.kernel is None:
                     raise ValueError(f"{op.outputs[0]} needs a value in `feeds`.")
-            self._compiled[key] = compile_function(function, self._backend)
+            try:
+                self._compiled[key] = compile_function(function, self._backend)
+            except IndexError as error:  # of an op on constants, which is computed as it compiles
+                raise KernelError(str(error)) from None
         results = [as_array(result).copy()[()] for result in self._compiled[key](*fed.values())]
         return results[0] if isinstance(fetches, Output) else results
 

@@ -8,20 +8,19 @@ device: full batches go to XLA, and a last, shorter one to NumPy. No client's si
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from beamfed.backends import Compiled, numpy_backend
 from beamfed.backends.failures import KernelError
-from beamfed.backends.passes import count_uses, simplify
+from beamfed.backends.passes import simplify
 from beamfed.backends.xla_ops import jax, lower
 from beamfed.backends.xla_plan import FullBatches, Place, Stage, full_batches, plan, specialize
-from beamfed.graph.core import Operation, Output
+from beamfed.graph.core import Output
 from beamfed.graph.function import Function
 from beamfed.graph.ops.loops import elements_of
-from beamfed.graph.types import TensorType
 
 _OPTIONS = {
     # Clients run side by side, so a product that takes every core only gets in the others' way.
@@ -32,6 +31,7 @@ _OPTIONS = {
     ),
 }
 _MOST_PENDING = 32  # steps that may be queued before their checks are read
+_LEAST_RESIDENT = 4096  # elements; fewer are copied in less time than it takes to ask
 
 
 class _Checks:
@@ -79,47 +79,50 @@ class _Program:
     """A function as a row of stages. Its first `num_carry` results return as its parameters."""
 
     def __init__(self, function: Function, batches: FullBatches, num_carry: int = 0) -> None:
-        self.function = function
-        stages = plan(function)
-        batches = {**batches, **full_batches(function)}
-        self.device_only = {
-            value
-            for value in count_uses(function)
-            if all(s.place is Place.DEVICE for s in stages if value in s.function.parameters)
-            and function.results.count(value) <= (value not in function.parameters)
+        stages, batches = plan(function), {**batches, **full_batches(function)}
+        off_device = {
+            v for s in stages if s.place is not Place.DEVICE for v in s.function.parameters
         }
-        self._steps: list[tuple[_Step, Function, list[Output]]] = []
+        # For each parameter, whether XLA alone sees it.
+        self.device_only = [p not in {*off_device, *function.results} for p in function.parameters]
+        # A part of the carry may be overwritten if nothing else holds it, in this step or the last.
+        successors = {
+            old: new
+            for old, new, is_private in zip(
+                function.parameters[:num_carry], function.results, self.device_only, strict=False
+            )
+            if is_private and new not in off_device and function.results.count(new) == 1
+        }
+        made = (value for stage in stages for value in stage.function.results)
+        slots = {value: slot for slot, value in enumerate([*function.parameters, *made])}
+        self._results = [slots[value] for value in function.results]
+        self._steps: list[tuple[_Step, list[int], list[int]]] = []
         for at, stage in enumerate(stages):
-            later = {v for s in stages[at + 1 :] for v in s.function.parameters}
-            done = [v for v in stage.function.parameters if v not in later | {*function.results}]
-            step = self._compile(stage, batches, done, num_carry)
-            self._steps.append((step, stage.function, done))
-
-    def _compile(
-        self, stage: Stage, batches: FullBatches, done: list[Output], num_carry: int
-    ) -> _Step:
-        part = stage.function
-        if stage.place is Place.HOST:
-            return _on_host(part)
-        if stage.place is Place.LOOP:
-            return _Loop(part, batches)
-        carried = zip(self.function.parameters[:num_carry], self.function.results, strict=False)
-        donated = [
-            part.parameters.index(old)
-            for old, new in carried
-            if old in done and new in part.results and {old, new} <= self.device_only
-            if old.type == new.type
-        ]
-        return _OnDevice(part, donated)
+            later = (value for rest in stages[at + 1 :] for value in rest.function.parameters)
+            inputs = stage.function.parameters
+            done = set(inputs) - {*later, *function.results}
+            step = _compile(stage, batches, {v: successors[v] for v in done & successors.keys()})
+            self._steps.append((step, [slots[v] for v in inputs], [slots[v] for v in done]))
 
     def __call__(self, checks: _Checks, arguments: Sequence[Any]) -> list[Any]:
-        values = dict(zip(self.function.parameters, arguments, strict=True))
-        for step, part, done in self._steps:
-            results = step(checks, [values[value] for value in part.parameters])
-            values.update(zip(part.results, results, strict=True))
-            for value in done:
-                del values[value]
-        return [values[value] for value in self.function.results]
+        values = list(arguments)
+        for step, inputs, done in self._steps:
+            values += step(checks, [values[slot] for slot in inputs])
+            for slot in done:
+                values[slot] = None
+        return [values[slot] for slot in self._results]
+
+
+def _compile(stage: Stage, batches: FullBatches, successors: Mapping[Output, Output]) -> _Step:
+    part = stage.function
+    if stage.place is Place.HOST:
+        return _on_host(part)
+    if stage.place is Place.LOOP:
+        return _Loop(part, batches)
+    replaced = [
+        old for old, new in successors.items() if new in part.results and new.type == old.type
+    ]
+    return _OnDevice(part, sorted(map(part.parameters.index, replaced)))
 
 
 class _OnDevice:
@@ -149,57 +152,55 @@ class _Loop:
     """A `Scan` that Python steps, since XLA's own loops are slow around a convolution."""
 
     def __init__(self, function: Function, batches: FullBatches) -> None:
-        op = function.operations[-1]
+        (op,) = function.operations
         self._operands = [function.parameters.index(value) for value in op.inputs]
         self._kept = [value.index for value in function.results]
-        self._reverse, body = op.attrs["reverse"], op.attrs["body"]
-        self._num_carry = op.attrs["num_carry"]
+        self._body: Function = op.attrs["body"]
+        self._reverse, self._num_carry = op.attrs["reverse"], op.attrs["num_carry"]
         self._end = self._num_carry + op.attrs["num_xs"]
-        self._num_ys = op.num_outputs - self._num_carry
-        self._short_step = functools.cache(lambda: _on_host(body))
-        self._full_shapes, self._step = self._for_full_batches(op, batches)
-        # These would be copied to the device at every step.
-        self._resident = [
-            value in self._step.device_only and isinstance(value.type, TensorType)
-            for value in self._step.function.parameters[self._end :]
-        ]
+        given = {at: batches[value] for at, value in enumerate(op.inputs) if value in batches}
+        self._full = {at: kind for at, kind in given.items() if self._num_carry <= at < self._end}
+        self._shared_batches = {at: kind for at, kind in given.items() if at >= self._end}
 
-    def _for_full_batches(
-        self, op: Operation, batches: FullBatches
-    ) -> tuple[dict[int, Any], _Program]:
-        body: Function = op.attrs["body"]
-        columns = op.inputs[self._num_carry : self._end]
-        full = {at: batches[value] for at, value in enumerate(columns) if value in batches}
-        types = [full.get(at - self._num_carry, t) for at, t in enumerate(body.parameter_types)]
-        try:
-            body = specialize(body, types) if full else body
-        except (TypeError, ValueError, IndexError):
-            full = {}  # the body suits short batches only, and fails when it meets a full one
-        shared = zip(body.parameters[self._end :], op.inputs[self._end :], strict=True)
-        inherited = {inner: batches[outer] for inner, outer in shared if outer in batches}
-        shapes = {at: kind.shape for at, kind in full.items()}
-        return shapes, _Program(body, inherited, self._num_carry)
+    @functools.cached_property
+    def _full_step(self) -> _Program:
+        """Made when a full batch comes, which none may if the batch size means "all rows"."""
+        types = [self._full.get(at, kind) for at, kind in enumerate(self._body.parameter_types)]
+        body = specialize(self._body, types)
+        batches = {body.parameters[at]: kind for at, kind in self._shared_batches.items()}
+        return _Program(body, batches, self._num_carry)
+
+    @functools.cached_property
+    def _short_step(self) -> _Step:
+        return _on_host(self._body)
 
     def __call__(self, checks: _Checks, arguments: list[Any]) -> Sequence[Any]:
         # A step uses up the carry that is on the device, so the first gets one that is not.
         operands = _to_host(checks, [arguments[at] for at in self._operands])
         carry, shared = operands[: self._num_carry], operands[self._end :]
         columns = [c[::-1] if self._reverse else c for c in operands[self._num_carry : self._end]]
-        resident = [
-            jax.device_put(x) if is_resident else x
-            for x, is_resident in zip(shared, self._resident, strict=True)
-        ]
-        ys: list[list[Any]] = [[] for _ in range(self._num_ys)]
+        resident = None
+        ys: list[list[Any]] = [[] for _ in self._body.results[self._num_carry :]]
         for row in zip(*map(elements_of, columns), strict=True):
-            if all(row[at].shape == shape for at, shape in self._full_shapes.items()):
-                results = self._step(checks, [*carry, *row, *resident])
+            inputs = [*carry, *row]
+            if all(inputs[at].shape == kind.shape for at, kind in self._full.items()):
+                resident = resident or self._resident(shared)
+                results = self._full_step(checks, inputs + resident)
             else:
-                results = list(self._short_step()(checks, [*carry, *row, *shared]))
+                results = list(self._short_step(checks, inputs + shared))
             carry = results[: self._num_carry]
             for collected, y in zip(ys, results[self._num_carry :], strict=True):
                 collected.append(y)
         outputs = [*carry, *(_to_host(checks, y[::-1] if self._reverse else y) for y in ys)]
         return [outputs[at] for at in self._kept]
+
+    def _resident(self, shared: list[Any]) -> list[Any]:
+        """Moves to the device, once, the large arrays that would be copied there at every step."""
+        pairs = zip(shared, self._full_step.device_only[self._end :], strict=True)
+        return [
+            jax.device_put(x) if is_private and getattr(x, "size", 0) >= _LEAST_RESIDENT else x
+            for x, is_private in pairs
+        ]
 
 
 @functools.cache

@@ -218,6 +218,30 @@ def test_a_stepped_loop_runs_backwards_and_keeps_each_carry():
     assert_all_same(compile_function(function, "xla")(*arguments), function(*arguments))
 
 
+def test_a_batch_size_that_no_client_reaches_compiles_nothing(compilations):
+    def run(w, rows):
+        return rows.batch(2**31 - 1).reduce(w, lambda w, x: w + ops.sort(x @ w, 0)[0])
+
+    w, x = normal(2, 2), normal(5, 2)
+    function = tracing.trace(run, tracing.type_of(w), SequenceType((np.float32, [2]))).function
+    assert_all_same(compile_function(function, "xla")(w, x), function(w, x))
+    assert not compilations
+
+
+def test_batches_that_every_epoch_shares_and_a_large_shared_array(compilations):
+    def run(w, rows):
+        def step(h, x):
+            return ops.tanh(h + (x @ w).mean(0))
+
+        batches = rows.batch(BATCH)
+        return Rows.of(ops.arange(3)).reduce(w[0], lambda h, _: batches.reduce(h, step))
+
+    w, x = normal(64, 64) / 8, normal(11, 64)
+    function = tracing.trace(run, tracing.type_of(w), SequenceType((np.float32, [64]))).function
+    assert_all_same(compile_function(function, "xla")(w, x), function(w, x))
+    assert len(compilations) == 1
+
+
 def test_a_long_maximum_keeps_nan():
     x = normal(4, 5000)
     x[1, 77] = np.nan

@@ -143,6 +143,7 @@ def test_a_closed_graph_refuses_new_work(g):
         (lambda g, x: Session(g).run(x, {x: [1]}), r"feed for .*'x:0' int32.* is int32\[1\]"),
         (lambda g, x: Session(g).run(x, {x: 1.5}), "Expected int32 values, got float"),
         (lambda g, x: Session(g).run(x, {x: 2**40}), "does not fit in int32"),
+        (lambda g, x: Session(g).run(ops.take(const(g, "c", [1]), 4)), "index 4 is out of bounds"),
         (lambda g, x: Session(Graph()).run(x), "not an output of this session's graph"),
     ],
 )

@@ -1,9 +1,11 @@
 """One suite for every op: type rule, values, gradient and serialization, on every backend."""
 
 import dataclasses
+import functools
 
 import pytest
 
+from beamfed.backends import xla
 from beamfed.graph import ops, registry, serialization
 from beamfed.graph.types import is_assignable
 from beamfed.protos import graph_pb2
@@ -16,6 +18,9 @@ BUILT_IN = {
     if op.type_rule.__module__.startswith("beamfed.graph.")
 }
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+quick_options = functools.cache(xla._known_options.__wrapped__)
 
 
 def has_gradient(case):
@@ -53,7 +58,11 @@ def test_types_values_and_gradient(case):
 
 
 @every_case
-def test_xla(case):
+def test_xla(case, monkeypatch):
+    # Unoptimized machine code halves the time of these many compilations.
+    quick = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    monkeypatch.setattr(xla, "_OPTIONS", xla._OPTIONS | quick)
+    monkeypatch.setattr(xla, "_known_options", quick_options)
     check_case(case, "static", ["xla"])
 
 
