@@ -12,13 +12,14 @@ from beamfed.federated.placed import (
     federated_broadcast,
     federated_map,
     federated_zip,
+    has_placed,
     placed_at,
 )
 from beamfed.graph import ops, tracing, tree
 from beamfed.graph.core import Value
 from beamfed.graph.locations import at_user_line
 from beamfed.graph.ops import rules
-from beamfed.graph.ops.loops import settled_carry
+from beamfed.graph.ops.loops import STACK, UNSTACK, settled_carry
 from beamfed.graph.ops.reductions import extreme
 from beamfed.graph.types import (
     CLIENTS,
@@ -60,7 +61,7 @@ def _aggregate(
     report: Callable[[Any], Any],
     **attrs: Any,
 ) -> Placed:
-    if any(isinstance(leaf, Placed) for leaf in tree.leaves(zero)):
+    if has_placed(zero):
         raise TypeError(at_user_line(f"The zero must be unplaced, not {tracing.type_of(zero)}."))
     total = _accumulator_type(accumulate, zero, placed.type_signature.member)
 
@@ -88,12 +89,20 @@ def _aggregate(
 
 def _accumulator_type(accumulate: Callable[[Any, Any], Any], zero: Any, member: Type) -> Type:
     if not isinstance(accumulate, Computation):
+        zero = tree.map_structure(_growing, zero)
         return settled_carry(lambda total, x: (accumulate(total, x), ()), zero, member)[0]
     declared = accumulate.type_signature.parameter
     if not isinstance(declared, StructType) or len(declared) != 2:
         takes = f"accumulate takes the accumulator and {member}"
         raise TypeError(at_user_line(f"{takes}, but is {accumulate.type_signature}."))
     return declared[0]
+
+
+def _growing(leaf: Value) -> Value:
+    """An empty vector or stack as one of unknown length, since it is there to be added to."""
+    if isinstance(leaf, np.ndarray) and leaf.shape[:1] == (0,):
+        return STACK(UNSTACK(leaf), element=TensorType(leaf.dtype, leaf.shape[1:]))
+    return leaf
 
 
 def _tensors(placed: Placed, kinds: str, intrinsic: str) -> list[TensorType]:
@@ -278,23 +287,24 @@ def federated_secure_modular_sum(value: Any, modulus: Any) -> Any:
 
 def _with_bounds(function: Callable[..., Any], placed: Placed, bound: Any, name: str) -> Placed:
     """Maps `function(leaf, its bound as an int64)` over the clients' values."""
-    if any(isinstance(leaf, Placed) for leaf in tree.leaves(bound)):
+    if has_placed(bound):
         bound = federated_zip(bound)
         bound = federated_broadcast(bound) if bound.type_signature.placement is SERVER else bound
         if not bound.type_signature.all_equal:
             raise TypeError(at_user_line(f"The bound of {name} must be the same for all clients."))
 
     def apply(value: Any, bounds: Any) -> Any:
-        if any(leaf.dtype.kind not in "iu" for leaf in tree.leaves(bounds)):
-            raise TypeError(
-                at_user_line(f"The bound of {name} is an integer, not {tracing.type_of(bounds)}.")
-            )
         if not tree.is_container(bounds):
-            bounds = tree.map_structure(lambda _: bounds, value)
-        elif not tree.is_container(value) or len(tree.leaves(bounds)) != len(tree.leaves(value)):
+            if getattr(bounds, "dtype", np.dtype(bool)).kind not in rules.INTEGER:
+                found = tracing.type_of(bounds)
+                raise TypeError(at_user_line(f"The bound of {name} is an integer, not {found}."))
+            return tree.map_structure(lambda x: function(x, ops.cast(bounds, np.int64)), value)
+        fields = tree.fields_of(value) if tree.is_container(value) else []
+        if (each := tree.align(bounds, [key for key, _ in fields])) is None:
             kinds = f"{tracing.type_of(value)}, not {tracing.type_of(bounds)}"
             raise TypeError(at_user_line(f"The bound of {name} is one integer or like {kinds}."))
-        return tree.map_structure(lambda x, b: function(x, ops.cast(b, np.int64)), value, bounds)
+        applied = ((key, apply(x, b)) for (key, x), b in zip(fields, each, strict=True))
+        return tree.build(tree.container_of(value), applied)
 
     mapped: Placed = federated_map(apply, (placed, bound))
     return mapped

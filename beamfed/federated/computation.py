@@ -30,7 +30,7 @@ class Computation:
     ) -> None:
         """`keywords` name the Python function's parameters, which its type may not."""
         self.function, self.type_signature, self.name = function, type_signature, name
-        self._keywords = tuple(keywords)
+        self.keywords = tuple(keywords)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         packed = Struct([*((None, value) for value in args), *kwargs.items()])
@@ -49,7 +49,7 @@ class Computation:
         if parameter is None and not names:
             return None
         if parameter is not None:
-            if any(names) and (ordered := tree.align(arguments, self._keywords)) is not None:
+            if any(names) and (ordered := tree.align(arguments, self.keywords)) is not None:
                 return ordered[0] if len(ordered) == 1 else tuple(ordered)
             if names == [None]:
                 return arguments[0]
@@ -85,7 +85,7 @@ class Computation:
         extensions = {op.definition for op in self.function.walk() if is_extension(op.definition)}
         content = encode_computation(self).SerializeToString()
         # Unlike its protobuf form, the signature keeps the user's container classes.
-        return _unpickle, (list(extensions), content, self.type_signature, self._keywords)
+        return _unpickle, (list(extensions), content, self.type_signature, self.keywords)
 
 
 def encode_computation(comp: Computation) -> graph_pb2.Computation:
@@ -214,6 +214,10 @@ def _name_of(function: Callable[..., Any]) -> str:
 
 def _trace(function: Callable[..., Any], types: list[Type], federated: bool) -> Computation:
     name, wanted = _name_of(function), _parameters(function)
+    for leaf in leaf_types(StructType(types)):
+        if isinstance(leaf, FunctionType):
+            advice = "Call the other computation by its name instead."
+            raise TypeError(at_user_line(f"{name} cannot take the function {leaf}. {advice}"))
     keywords = wanted.names[: max(len(types), wanted.required)]
     parameter = types[0] if types else None
     if len(types) == 1:

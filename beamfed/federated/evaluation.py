@@ -43,8 +43,13 @@ def evaluate(function: Function, leaves: Sequence[Any], clients: int | None = No
     return function.interpret(leaves, functools.partial(_step, clients))
 
 
-@functools.lru_cache(maxsize=256)
 def _compiled(function: Function) -> Compiled:
+    # Equal functions may come from different lines, which their errors name.
+    return _compiled_once(function, tuple(op.location for op in function.walk()))
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled_once(function: Function, _locations: tuple[str, ...]) -> Compiled:
     return compile_function(function)
 
 

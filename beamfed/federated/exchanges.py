@@ -1,17 +1,19 @@
 """Any computation as a series of rounds, for a runtime that can only run those."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from beamfed.federated import nodes, values
 from beamfed.federated.aggregations import federated_aggregate
-from beamfed.federated.computation import Computation, tensor_computation
+from beamfed.federated.computation import Computation
 from beamfed.federated.placed import Placed
+from beamfed.federated.split import split
 from beamfed.graph import ops, tracing
 from beamfed.graph.core import Operation, Output, Value
 from beamfed.graph.function import Function, ancestors
-from beamfed.graph.types import CLIENTS, TensorType, Type, leaf_types, type_at_clients
+from beamfed.graph.types import CLIENTS, SequenceType, TensorType, Type, leaf_types, tensor_within
 from beamfed.records.tensors import storage_dtype
 
 
@@ -29,6 +31,7 @@ def exchanges(function: Function) -> list[Function]:
         wanted = function.results if is_last else [value for op in ready for value in op.outputs]
         part = Function(known, wanted)
         steps.append(tracing.trace_flat(part.inline, part.parameter_types))
+        split(steps[-1])  # which refuses what no round can do
         if is_last:
             return steps
         known += wanted
@@ -39,7 +42,7 @@ def _aggregates(results: Sequence[Output], known: Sequence[Output]) -> list[Oper
 
 
 def gathered(comp: Computation) -> Function:
-    """The computation with its results at the clients brought to the server, in their order."""
+    """The computation with each result as one tensor at the server. Clients keep their order."""
 
     def function(*arguments: Value) -> list[Value]:
         results = comp.function.inline(*arguments)
@@ -48,25 +51,37 @@ def gathered(comp: Computation) -> Function:
     return tracing.trace_flat(function, comp.function.parameter_types)
 
 
+def check_portable(leaf: Type) -> None:
+    """What passes between pipelines is written as tensors, so its parts must be of one shape."""
+    part = nodes.member_of(leaf)
+    if not values.holds_each_client(leaf):
+        if not isinstance(part, SequenceType):
+            return
+        part = part.element
+    if not isinstance(part, TensorType) or part.size is None:
+        raise ValueError(
+            f"{leaf} may be ragged, and cannot pass to or from Beam. Aggregate it, or pad it."
+        )
+
+
 def _brought(result: Value, promised: Type) -> Value:
-    if nodes.placement_of(promised) is not CLIENTS:
-        return result
-    if not values.holds_each_client(promised):
-        return result.op.inputs[0] if result.op.inputs else _refuse(promised)
-    member = nodes.member_of(promised)
-    if not isinstance(member, TensorType) or member.size is None:
-        return _refuse(promised)
-    empty = np.zeros([0, *(d or 0 for d in member.dims)], storage_dtype(member.dtype))
-    stack = TensorType(member.dtype, [None, *member.dims])
-    stacked = federated_aggregate(
-        Placed(type_at_clients(member), [result]),
-        empty,
-        tensor_computation(lambda rows, x: ops.concatenate([rows, x[None]]), stack, member),
+    check_portable(promised)
+    if values.holds_each_client(promised):
+        found = _stack_of_clients(Placed(promised, [result]))
+    else:
+        if nodes.placement_of(promised) is CLIENTS:
+            result = result.op.inputs[0]  # what was broadcast or placed
+        found = tracing.wrap(tracing.type_of(result), iter([result]))
+        found = found.stack() if isinstance(nodes.member_of(promised), SequenceType) else found
+    return tracing.flatten(found)[0]
+
+
+def _stack_of_clients(placed: Placed) -> Any:
+    member = tensor_within(placed.type_signature)
+    return federated_aggregate(
+        placed,
+        np.zeros([0, *(d or 0 for d in member.dims)], storage_dtype(member.dtype)),
+        lambda rows, x: ops.concatenate([rows, x[None]]),
         lambda left, right: ops.concatenate([left, right]),
         lambda rows: rows,
     )
-    return tracing.flatten(stacked)[0]
-
-
-def _refuse(promised: Type) -> Value:
-    raise ValueError(f"A result of {promised} cannot come back from Beam. Aggregate it.")

@@ -72,10 +72,10 @@ def get_map_reduce_form_for_computation(comp: Computation) -> MapReduceForm:
 
         return function
 
-    uploads = [a.uploads for a in each]
+    uploads, (of_state, of_data) = [a.uploads for a in each], _keywords(comp)
     return MapReduceForm(
-        _part("prepare", parts.prepare.inline, state, sent),
-        _part("work", parts.work.inline, _row([data, sent]), uploaded),
+        _part("prepare", parts.prepare.inline, state, sent, of_state),
+        _part("work", parts.work.inline, _row([data, sent]), uploaded, of_data),
         _part("zero", side_by_side("zero"), None, total),
         _part(
             "accumulate",
@@ -101,9 +101,8 @@ def get_computation_for_map_reduce_form(form: MapReduceForm) -> Computation:
         )
         return tuple(federated_map(form.update, (state, reported)))
 
-    types = type_at_server(form.prepare.type_signature.parameter), type_at_clients(data[0])
-    rebuilt: Computation = federated_computation(one_round, *types)
-    return rebuilt
+    state = type_at_server(form.prepare.type_signature.parameter)
+    return _round(one_round, [state, type_at_clients(data[0])], form.prepare, form.work)
 
 
 def get_distribute_aggregate_form_for_computation(comp: Computation) -> DistributeAggregateForm:
@@ -124,9 +123,11 @@ def get_distribute_aggregate_form_for_computation(comp: Computation) -> Distribu
             results += nodes.AGGREGATE(*attrs.pop("zero").inline(), *share, **attrs)
         return results
 
-    prepare = at(SERVER, parts.prepare)
+    prepare, (of_state, of_data) = at(SERVER, parts.prepare), _keywords(comp)
     return DistributeAggregateForm(
-        _part("server_prepare", lambda *s: [*prepare(*s), *s], state, _row([sent, state])),
+        _part(
+            "server_prepare", lambda *s: [*prepare(*s), *s], state, _row([sent, state]), of_state
+        ),
         _part(
             "server_to_client_broadcast", lambda *c: list(map(nodes.BROADCAST, c)), sent, received
         ),
@@ -135,6 +136,7 @@ def get_distribute_aggregate_form_for_computation(comp: Computation) -> Distribu
             at(CLIENTS, parts.work),
             _row([type_at_clients(data), received]),
             uploaded,
+            of_data,
         ),
         _part("client_to_server_aggregation", aggregate, _row([state, uploaded]), reported),
         _part(
@@ -155,10 +157,20 @@ def get_computation_for_distribute_aggregate_form(form: DistributeAggregateForm)
         uploads = form.client_work(data, form.server_to_client_broadcast(sent))
         return form.server_result(kept, form.client_to_server_aggregation(kept, uploads))
 
-    rebuilt: Computation = federated_computation(
-        one_round, form.server_prepare.type_signature.parameter, data[0]
+    types = [form.server_prepare.type_signature.parameter, data[0]]
+    return _round(one_round, types, form.server_prepare, form.client_work)
+
+
+def _round(
+    function: Callable[[Any, Any], Any], types: Sequence[Any], *first_users: Computation
+) -> Computation:
+    """The state and the data have the names that the parts which first take them give them."""
+    traced: Computation = federated_computation(function, *types)
+    names = [next(iter(part.keywords), None) for part in first_users]
+    parameter = StructType(list(zip(names, types, strict=True)))
+    return Computation(
+        traced.function, FunctionType(parameter, traced.type_signature.result), "round"
     )
-    return rebuilt
 
 
 def _row(types: Sequence[Type]) -> StructType:
@@ -166,8 +178,18 @@ def _row(types: Sequence[Type]) -> StructType:
 
 
 def _part(
-    name: str, function: Callable[..., Sequence[Value]], parameter: Type | None, result: Type
+    name: str,
+    function: Callable[..., Sequence[Value]],
+    parameter: Type | None,
+    result: Type,
+    keywords: Sequence[str] = (),
 ) -> Computation:
-    return Computation(
-        trace_flat(function, leaf_types(parameter)), FunctionType(parameter, result), name
-    )
+    traced = trace_flat(function, leaf_types(parameter))
+    return Computation(traced, FunctionType(parameter, result), name, keywords)
+
+
+def _keywords(comp: Computation) -> tuple[Sequence[str], Sequence[str]]:
+    """For the parts that take the state and the data: the round's own names for them."""
+    if len(comp.keywords) != 2:
+        return (), ()
+    return comp.keywords[:1], (comp.keywords[1], "broadcast")

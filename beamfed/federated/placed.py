@@ -7,6 +7,7 @@ from beamfed.errors import suggest
 from beamfed.federated import nodes
 from beamfed.federated.computation import spread
 from beamfed.graph import ops, tracing, tree
+from beamfed.graph.core import current_graph
 from beamfed.graph.locations import at_user_line
 from beamfed.graph.operators import ArrayMethods
 from beamfed.graph.ops.loops import Rows
@@ -42,9 +43,16 @@ class Placed(tracing.Composite, ArrayMethods, wraps=FederatedType):
         )
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(self.type_signature.member, StructType):
-            return self._members()[key]
-        return _where_placed(lambda member, at: member[at], (self, key), {})
+        if not isinstance(self.type_signature.member, StructType):
+            return _where_placed(lambda member, at: member[at], (self, key), {})
+        if isinstance(key, slice):
+            return tuple(self)[key]
+        if isinstance(key, str) and key not in self.type_signature.member.names:
+            raise KeyError(self._lacks(key))
+        return self._members()[key]
+
+    def __len__(self) -> int:
+        return len(self._members())
 
     def __getattribute__(self, name: str) -> Any:
         # A field wins over a method, so that one may be called `sum` or `mean`.
@@ -60,9 +68,13 @@ class Placed(tracing.Composite, ArrayMethods, wraps=FederatedType):
         member = self.type_signature.member
         if isinstance(member, SequenceType) and hasattr(Rows, name):
             return lambda *args, **kwargs: _where_placed(getattr(Rows, name), (self, *args), kwargs)
+        raise AttributeError(at_user_line(self._lacks(name)))
+
+    def _lacks(self, name: str) -> str:
+        member = self.type_signature.member
         known = filter(None, member.names) if isinstance(member, StructType) else ()
         advice = suggest(name, known) or " Work on what it holds with bf.federated_map."
-        raise AttributeError(at_user_line(f"{self.type_signature} has no '{name}'.{advice}"))
+        return f"{self.type_signature} has no '{name}'.{advice}"
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._members())
@@ -108,6 +120,10 @@ def _where_placed(function: Callable[..., Any], args: Any, kwargs: dict[str, Any
     return federated_map(call, [leaf for leaf in leaves if isinstance(leaf, Placed)])
 
 
+def has_placed(value: Any) -> bool:
+    return any(isinstance(leaf, Placed) for leaf in tree.leaves(value))
+
+
 def federated_zip(value: Any) -> Any:
     """A structure of values of one placement, as one placed structure."""
     if isinstance(value, Placed):
@@ -115,6 +131,8 @@ def federated_zip(value: Any) -> Any:
     placed = [leaf.type_signature for leaf in tree.leaves(value) if isinstance(leaf, Placed)]
     if not placed:
         advice = "Place it with bf.federated_value."
+        if current_graph() is None:
+            advice = "The intrinsics work inside a bf.federated_computation."
         raise TypeError(
             at_user_line(f"Expected a placed value, got {tracing.type_of(value)}. {advice}")
         )
@@ -150,22 +168,22 @@ def placed_at(value: Any, placement: Placement, intrinsic: str) -> Placed:
     return zipped
 
 
-def federated_map(function: Callable[..., Any], value: Any) -> Any:
+def federated_map(fn: Callable[..., Any], arg: Any) -> Any:
     """Applies a function where the value is. A structure of placed values is zipped first.
 
     The function is a tensor computation, or plain Python that is traced here.
     """
-    zipped = federated_zip(value)
+    zipped = federated_zip(arg)
     whole = zipped.type_signature
-    traced = tracing.trace(lambda member: spread(function, member), whole.member)
+    traced = tracing.trace(lambda member: spread(fn, member), whole.member)
     return _mapped(traced, zipped._outputs, whole.placement)
 
 
-def federated_eval(function: Callable[[], Any], placement: Placement) -> Any:
+def federated_eval(fn: Callable[[], Any], placement: Placement) -> Any:
     """Runs a function of no arguments at the server, or at each client."""
-    if not callable(function):
-        raise TypeError(at_user_line(f"Expected a function as first argument, got {function!r}."))
-    return _mapped(tracing.trace(function), (), placement)
+    if not callable(fn):
+        raise TypeError(at_user_line(f"Expected a function as first argument, got {fn!r}."))
+    return _mapped(tracing.trace(fn), (), placement)
 
 
 def _mapped(traced: tracing.Traced, leaves: tuple[Any, ...], placement: Placement) -> Placed:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from beamfed.federated.computation import Computation, federated_computation
 from beamfed.federated.placed import (
-    Placed,
     federated_eval,
     federated_map,
     federated_value,
+    has_placed,
     placed_at,
 )
 from beamfed.federated.split import split
-from beamfed.graph import tracing, tree
+from beamfed.graph import tracing
 from beamfed.graph.locations import at_user_line
 from beamfed.graph.types import (
     CLIENTS,
@@ -81,7 +81,7 @@ def process(state: Any) -> Callable[[Callable[[Any, Any], Any]], Callable[[Any],
 
 
 def _at_server(value: Any) -> Any:
-    if any(isinstance(leaf, Placed) for leaf in tree.leaves(value)):
+    if has_placed(value):
         return placed_at(value, SERVER, "The result of a round")
     return federated_value(value, SERVER)
 
@@ -135,7 +135,7 @@ class FederatedComputation(Computation):
         if not re.fullmatch(_NAME, name):
             raise ValueError(f'name must match "{_NAME}"')
         split(comp.function)
-        super().__init__(comp.function, comp.type_signature, name, comp._keywords)
+        super().__init__(comp.function, comp.type_signature, name, comp.keywords)
         self.wrapped_computation = comp
 
     @functools.cached_property

@@ -4,19 +4,19 @@ from collections.abc import Callable
 from typing import Any
 
 from beamfed.federated.computation import spread
-from beamfed.federated.placed import Placed, federated_map
+from beamfed.federated.placed import Placed, federated_map, has_placed
 from beamfed.graph import tracing
 from beamfed.graph.locations import at_user_line
 from beamfed.graph.ops.loops import Rows
 
 
-def sequence_map(function: Callable[..., Any], value: Any) -> Any:
-    return _on_rows(lambda rows: rows.map(lambda row: spread(function, row)), value)
+def sequence_map(fn: Callable[..., Any], arg: Any) -> Any:
+    return _on_rows(lambda rows: rows.map(lambda row: spread(fn, row)), arg)
 
 
 def sequence_reduce(value: Any, zero: Any, op: Callable[[Any, Any], Any]) -> Any:
     """A left fold: `op(op(zero, first), second)` and so on. `zero` may be placed like `value`."""
-    if isinstance(value, Placed) and isinstance(zero, Placed):
+    if has_placed(zero):
         return federated_map(lambda rows, start: sequence_reduce(rows, start, op), (value, zero))
     return _on_rows(lambda rows: rows.reduce(zero, op), value)
 

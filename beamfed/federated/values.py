@@ -139,9 +139,9 @@ def _transposed(items: list[Any], inner: Type, noun: str) -> list[list[Any]]:
 
 
 def _sequence_leaves(value: Any, element: Type) -> list[Any]:
-    if isinstance(element, StructType) and isinstance(value, Mapping):  # a column for each field
+    if isinstance(element, StructType) and hasattr(value, "items"):  # columns, or a DataFrame
         spread = StructType([(name, SequenceType(t)) for name, t in element.fields])
-        columns = to_leaves(value, spread)
+        columns = to_leaves(dict(value.items()), spread)
         if len(lengths := {len(column) for column in columns}) > 1:
             raise ShapeError(f"The columns differ in length: {sorted(lengths)}.")
         return columns

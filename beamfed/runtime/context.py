@@ -12,7 +12,7 @@ from beamfed.federated import nodes, values
 from beamfed.federated.computation import Computation
 from beamfed.federated.contexts import FederatedContext
 from beamfed.federated.evaluation import IN_PROCESS
-from beamfed.federated.exchanges import exchanges, gathered
+from beamfed.federated.exchanges import check_portable, exchanges, gathered
 from beamfed.graph.scope import Scope, scoped
 from beamfed.graph.tree import Struct
 from beamfed.graph.types import CLIENTS, FunctionType, StructType, Type, leaf_types
@@ -44,6 +44,8 @@ class BeamContext(FederatedContext):
                 return IN_PROCESS.invoke(comp, arg)
         at_clients = [piece for piece in pieces if nodes.placement_of(piece[2]) is CLIENTS]
         at_server = [piece for piece in pieces if nodes.placement_of(piece[2]) is not CLIENTS]
+        for leaf in leaf_types(StructType([whole for *_, whole in at_server])):
+            check_portable(leaf)
         known, _ = values.argument_leaves(at_server)
         steps = exchanges(gathered(comp))
         with contextlib.ExitStack() as cleanup:

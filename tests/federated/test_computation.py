@@ -137,6 +137,12 @@ def test_a_sequence_comes_as_rows_or_as_columns(rows):
     assert dot(rows).tolist() == [27, 36]
 
 
+def test_a_sequence_comes_as_a_data_frame():
+    frame = pytest.importorskip("pandas").DataFrame({"y": [3, 6], "x": ["a", "b"]})
+    same = bf.tensor_computation(lambda rows: rows, bf.SequenceType({"x": str, "y": np.int32}))
+    assert same(frame) == [{"x": "a", "y": 3}, {"x": "b", "y": 6}]
+
+
 def test_a_sequence_may_be_ragged_or_a_generator():
     batches = bf.SequenceType(bf.TensorType(np.int32, [None]))
     total = bf.tensor_computation(lambda rows: rows.reduce(0, lambda n, x: n + x.sum()), batches)

@@ -51,7 +51,8 @@ def test_zip_joins_nested_structures_and_gives_fields_back():
     def fields(x, y):
         value = zipped(x, y)
         _, (first, _) = value
-        return value.sum, value["inner"][1][0], first
+        assert len(value) == 2
+        return value.sum, value["inner"][1:][0][0], first
 
     assert comp(fields, SERVER_INT, INTS)(9, [1, 2]) == ([1, 2], [1, 2], [9, 9])
 
@@ -139,6 +140,19 @@ def test_aggregate_with_typed_or_plain_functions():
         assert mean([1.5, 2.5, 5.0]) == 3
 
 
+def test_an_empty_zero_grows_with_each_client():
+    def collect(x):
+        return bf.federated_aggregate(
+            x,
+            (0, np.zeros(0, np.float32)),
+            lambda a, x: (a[0] + x, np.concatenate([a[1], x[None]])),
+            lambda a, b: (a[0] + b[0], np.concatenate([a[1], b[1]])),
+            lambda total, each: each / total,
+        )
+
+    assert comp(collect, FLOATS)([1, 1, 2]).tolist() == [0.25, 0.25, 0.5]
+
+
 def test_an_accumulator_of_text_may_grow():
     def collect(texts):
         def join(a, b):
@@ -176,13 +190,27 @@ def test_a_secure_sum_takes_a_bound_for_each_field():
     assert (found["a"], found["b"].tolist()) == (2, [2**61 - 1, 1])
     with pytest.raises(ValueError, match="out of its range"):
         summed([(2, [0, 0])])
+    nested = bf.type_at_clients((np.int32, (np.int32, np.int32)))
+    assert comp(lambda x: bf.federated_secure_sum(x, (1, 2)), nested)([(1, (2, 2))]) == (1, (2, 2))
+
+
+def test_a_failure_names_its_own_line_and_not_that_of_an_equal_computation():
+    first = comp(lambda x: bf.federated_secure_sum(x, 1), INTS)
+    second = comp(lambda x: bf.federated_secure_sum(x, 1), INTS)
+    assert first == second
+    messages = set()
+    for each in (first, second):
+        with pytest.raises(ValueError, match="out of its range") as caught:
+            each([2])
+        messages.add(str(caught.value))
+    assert len(messages) == 2
 
 
 @pytest.mark.parametrize("place", [lambda t: t, bf.type_at_server, bf.type_at_clients])
 def test_sequence_intrinsics_work_unplaced_and_where_the_sequence_is(place):
     def all_three(rows):
         digits = bf.tensor_computation(lambda n, x: 10 * n + x, np.int32, np.int32)
-        doubled = bf.sequence_map(lambda x: 2 * x, rows)
+        doubled = bf.sequence_map(fn=lambda x: 2 * x, arg=rows)
         return doubled, bf.sequence_reduce(rows, 9, digits), bf.sequence_sum(rows)
 
     computation = comp(all_three, place(bf.SequenceType(np.int32)))
@@ -195,10 +223,11 @@ def test_sequence_intrinsics_work_unplaced_and_where_the_sequence_is(place):
 
 def test_a_fold_may_start_from_a_broadcast_value():
     def fold(start, data):
-        return bf.sequence_reduce(data, bf.federated_broadcast(start), lambda n, x: n - x)
+        zero = bf.federated_broadcast(start), 0
+        return bf.sequence_reduce(data, zero, lambda a, x: (a[0] - x, a[1] + 1))
 
     data = bf.type_at_clients(bf.SequenceType(np.int32))
-    assert comp(fold, SERVER_INT, data)(10, [[1, 2], [5]]) == [7, 5]
+    assert comp(fold, SERVER_INT, data)(10, [[1, 2], [5]]) == [(7, 2), (5, 1)]
 
 
 MISTAKES = [

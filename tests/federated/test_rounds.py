@@ -102,7 +102,7 @@ def test_equality_and_hash_cover_the_computation_and_the_name():
 def test_both_forms_rebuild_the_round(comp, state, data, expected):
     for each in rebuilt(comp):
         assert each(state, data) == expected
-        assert each.type_signature.result == comp.type_signature.result
+        assert each.type_signature == comp.type_signature
 
 
 def test_the_map_reduce_forms_parts_run_a_round_by_hand():

@@ -39,6 +39,16 @@ def test_lists_of_different_lengths_are_three_sequences_and_may_come_back():
     )
 
 
+def test_sequences_pass_at_the_server_unless_they_may_be_ragged():
+    def repeat(rows, x):
+        return rows.map(lambda row: row), bf.federated_sum(x)
+
+    texts, ragged = (bf.type_at_server(bf.SequenceType(t)) for t in (str, (np.int32, [None])))
+    assert bf.federated_computation(repeat, texts, FLOATS)(["a", "b"], [1]) == (["a", "b"], 1)
+    with pytest.raises(ValueError, match=r"int32\[\?\]\*@SERVER may be ragged"):
+        bf.federated_computation(repeat, ragged, FLOATS)([[1], [2, 3]], [1])
+
+
 def test_a_computation_of_several_exchanges_runs_as_several_pipelines():
     @bf.federated_computation(FLOATS, bf.type_at_server(np.float32))
     def moment(x, power):
