@@ -18,6 +18,7 @@ from beamfed.learning import text
 from beamfed.records.tensors import STRING
 
 TEXT, NUMBER = TensorType(STRING), TensorType(np.float64)
+_SECONDS_A_DAY = 86_400
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,16 @@ class Number:
     def describe(self) -> str:
         if not self.deviation:
             return "never varies, so it is ignored"
-        if self.date:
-            day = np.datetime64(round(self.mean / 86_400), "D")
-            return f"date, mean {day}, deviation {self.deviation / 86_400:.4g} days"
-        return f"number, mean {self.mean:.4g}, deviation {self.deviation:.4g}"
+        kind = "date" if self.date else "number"
+        return f"{kind}, {scale_in_words(self.mean, self.deviation, self.date)}"
+
+
+def scale_in_words(mean: float, deviation: float, date: bool) -> str:
+    if date:
+        day = np.datetime64(round(mean / _SECONDS_A_DAY), "D")
+        return f"mean {day}, deviation {deviation / _SECONDS_A_DAY:.4g} days"
+    rounded = (f"{x:,.0f}" if 1e4 <= abs(x) < 1e12 else f"{x:.4g}" for x in (mean, deviation))
+    return "mean {}, deviation {}".format(*rounded)
 
 
 def standardize(numbers: Sequence[Number], matrix: Value) -> Value:

@@ -67,12 +67,19 @@ class Features:
         """The numeric inputs of an exported model, from a batch of raw columns."""
         if isinstance(self.objective, NextCharacter):
             return {self.objective.column: self.objective.context(rows[self.objective.column])}
-        found = {}
-        if self._numbers:
-            matrix = ops.stack([n.prepare(rows[n.column]) for n in self._numbers], 1)
-            found[self._numbers_input] = ops.cast(matrix, np.float32)
+        rows = self.packed(rows)
+        found = {self._numbers_input: rows[self._numbers_input]} if self._numbers else {}
         others = (e for e in self.encodings if not isinstance(e, Number))
         return found | {e.column: e.prepare(rows[e.column]) for e in others}
+
+    def packed(self, rows: Mapping[str, Value]) -> Mapping[str, Value]:
+        """The rows with their number columns as one matrix. `inputs` takes either form."""
+        if not self._numbers or self._numbers_input in rows:
+            return rows
+        matrix = ops.stack([n.prepare(rows[n.column]) for n in self._numbers], 1)
+        stacked = {n.column for n in self._numbers}
+        others = {name: rows[name] for name in rows if name not in stacked}
+        return {self._numbers_input: ops.cast(matrix, np.float32), **others}
 
     def encode(self, inputs: Mapping[str, Value]) -> Value:
         """The model's `x`. This part is inside an exported model."""
@@ -143,7 +150,7 @@ class Features:
 
     @property
     def _numbers_input(self) -> str:
-        name, taken = "numbers", {e.column for e in self.encodings if not isinstance(e, Number)}
+        name, taken = "numbers", set(self.columns)
         while name in taken:
             name += "_"
         return name

@@ -15,7 +15,7 @@ from beamfed.graph import ops
 from beamfed.graph.core import Value
 from beamfed.graph.types import TensorType
 from beamfed.learning import text
-from beamfed.learning.encodings import NUMBER, TEXT
+from beamfed.learning.encodings import NUMBER, TEXT, scale_in_words
 from beamfed.records.tensors import Array
 
 Totals: TypeAlias = dict[str, Value]
@@ -82,7 +82,9 @@ class Classification:
         return {"probabilities": ops.softmax(logits)}
 
     def describe(self) -> str:
-        return f"label: classification, {self.outputs:,} classes: {listing(self.classes, 5)}"
+        truths = {"0": "false", "1": "true"} if self.cells == "boolean" else {}
+        names = [truths.get(name, name) for name in self.classes]
+        return f"label: classification, {self.outputs:,} classes: {listing(names, 5)}"
 
     def _positions(self, cells: Value) -> Value:
         # No row has an empty label, so nothing matches in the place of an absent class.
@@ -130,7 +132,7 @@ class Regression:
         return {"prediction": ops.reshape(output, (-1,)) * self.deviation + self.mean}
 
     def describe(self) -> str:
-        return f"label: regression, mean {self.mean:.4g}, deviation {self.deviation:.4g}"
+        return f"label: regression, {scale_in_words(self.mean, self.deviation, self.date)}"
 
     def _standardized(self, cells: Value) -> Value:
         return (ops.cast(cells, np.float64) - self.mean) / self.deviation

@@ -27,29 +27,32 @@ _EVALUATION_BATCH = 256
 class Task:
     model: BuiltModel
     features: Features
-    data_type: SequenceType  # of one client's rows
 
     @classmethod
     def build(
-        cls,
-        model: Model,
-        features: Features,
-        data_type: SequenceType | None = None,
-        seed: int = 0,
-        freeze: Sequence[str] = (),
+        cls, model: Model, features: Features, seed: int = 0, freeze: Sequence[str] = ()
     ) -> "Task":
-        data_type = data_type or features.data_type
         x = tracing.trace(
-            lambda rows: features.encode(features.inputs(rows.stack())), data_type
+            lambda rows: features.encode(features.inputs(rows.stack())), features.data_type
         ).result
         assert isinstance(x, TensorType)
         outputs = features.objective.outputs if features.objective else 0
-        return cls(build_model(model, x, outputs, seed, freeze), features, data_type)
+        return cls(build_model(model, x, outputs, seed, freeze), features)
+
+    @property
+    def data_type(self) -> SequenceType:
+        return self.features.data_type
 
     @property
     def objective(self) -> Objective:
         assert self.features.objective, "these features were fitted with no label"
         return self.features.objective
+
+    def packed(self, rows: Rows) -> Rows:
+        """Rows for `x` and `loss` that cost no more to shuffle and batch for being wide."""
+        columns = rows.stack()
+        packed = self.features.packed(columns)
+        return rows if packed is columns else Rows.of(packed)
 
     def x(self, batch: Mapping[str, Value]) -> Value:
         return self.features.encode(self.features.inputs(batch))
@@ -100,13 +103,13 @@ class Task:
             return {name: ops.cast(x, np.float64) for name, x in found.items()}
 
         size = _EVALUATION_BATCH // (8 if isinstance(self.objective, NextCharacter) else 1)
-        totals: Totals = rows.batch(size).map(of_batch).sum()
+        totals: Totals = self.packed(rows).batch(size).map(of_batch).sum()
         return totals
 
     def _checked(self, output: Value) -> Value:
         steps = [None] * isinstance(self.objective, NextCharacter)
         wanted = (None, *steps, self.objective.outputs)
-        shape = getattr(output, "shape", None) or ()
+        shape = list(getattr(output, "shape", None) or ())
         fits = len(shape) == len(wanted) and shape[-1] in (None, wanted[-1])
         if not fits and not (isinstance(self.objective, Regression) and len(shape) == 1):
             raise InputError(

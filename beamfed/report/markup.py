@@ -40,6 +40,8 @@ def shown(value: object) -> str:
         return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
     if isinstance(value, int) and not isinstance(value, bool):
         return f"{value:,}"
+    if isinstance(value, dict):
+        value = [f"{name}={shown(item)}" for name, item in value.items()]
     if isinstance(value, list):
         value = ", ".join(map(shown, value[:_MOST_CHARACTERS]))
     text = "" if value is None else str(value)

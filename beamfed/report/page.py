@@ -79,8 +79,9 @@ class _Entry:
     @functools.cached_property
     def uploaded(self) -> list[Point]:
         """The bytes from all clients, up to each round."""
-        clients = dict(self.series.get("train/clients", ()))
-        each = {r: size * clients.get(r, 0) for r, size in self.series.get(_UPLOAD, ())}
+        clients, gone = (dict(self.series.get(f"train/{n}", ())) for n in ("clients", "dropouts"))
+        sizes = self.series.get(_UPLOAD, ())
+        each = {r: size * (clients[r] - gone.get(r, 0)) for r, size in sizes if r in clients}
         return list(zip(each, itertools.accumulate(each.values()), strict=True))
 
     @functools.cached_property

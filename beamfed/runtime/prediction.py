@@ -58,7 +58,7 @@ def predict(
     path, keep = tables.checked_path(out, dataset), [keep] if isinstance(keep, str) else keep
     if features is None:
         _log.warning("With no %s.json, classes are numbers and columns go in as they are.", name)
-    objective, run_model = features and features.objective, _Compiled(saved, name)
+    objective, run_model = features.objective if features else None, _Compiled(saved, name)
 
     def blocks() -> Iterator[pa.Table]:
         for rows, kept in _batches(dataset, features, keep):

@@ -67,10 +67,9 @@ class Run:
         assert isinstance(parameter, StructType) and isinstance(result, StructType)
         inputs = parameter[1]
         assert isinstance(inputs, StructType)
-        names = (tuple(map(str, side.names)) for side in (inputs, result))
-        return SavedModel(
-            predict.function, self.weights, *names, metadata={"features": self._notes["features"]}
-        )
+        takes, gives = (tuple(map(str, side.names)) for side in (inputs, result))
+        metadata = {"features": self._notes["features"]}
+        return SavedModel(predict.function, self.weights, takes, gives, metadata)
 
     def export(self, path: files.PathLike) -> list[str]:
         """Writes the model as `.tflite`, `.onnx` or `.npz`, by suffix. Returns its files."""

@@ -227,3 +227,11 @@ def test_a_table_of_numbers_and_words_can_be_batched_across_clients():
     (together,) = batched(np.int32(2), *weights, *(column.T for column in columns))
     alone = [function(*weights, *(column[i] for column in columns))[0] for i in range(2)]
     np.testing.assert_allclose(together, alone, rtol=1e-6)
+
+
+def test_packed_rows_give_the_same_input_whatever_the_columns_are_called():
+    table = {"numbers": cells([1.0, 2, 3, 5]), "c": cells(list("xyzx")), "b": cells(Y), "y": Y}
+    features = fit(table)
+    packed = features.packed(table)
+    assert list(packed) == ["numbers_", "c", "y"]
+    np.testing.assert_array_equal(encoded(features, **packed), encoded(features, **table))

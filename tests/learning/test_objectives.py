@@ -123,7 +123,7 @@ def test_the_spread_is_near_numpy_and_leaves_out_empty_clients(objective):
         dict.fromkeys(names[0], size) | dict.fromkeys(names[1], total)
         for size, total in zip(sizes, sums, strict=True)
     ]
-    each = bf.type_at_clients({name: np.float64 for name in totals[0]})
+    each = bf.type_at_clients(dict.fromkeys(totals[0], np.float64))
     gathered = bf.federated_computation(each)(lambda t: spread.gather(objective, t))(totals)
     found = spread.summarize(objective, gathered)
     own = sums[1:] / sizes[1:]
