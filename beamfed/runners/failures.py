@@ -40,9 +40,14 @@ def describe(error: BaseException) -> str:
     return f"{cause}. {_FULL_DISK}" if error.errno in (errno.ENOSPC, errno.EDQUOT) else f"{cause}."
 
 
-def explain(error: Exception) -> Exception:
+def explain(error: Exception) -> BaseException:
     """The driver's error for a pipeline that failed with this one."""
     text = str(error)
+    cause: BaseException | None = error
+    while isinstance(cause, Exception):
+        cause = cause.__cause__ or cause.__context__
+    if cause is not None and text.startswith(type(cause).__name__):
+        return cause  # an interrupt or exit, which Beam took for a failure of the running step
     if found := _ENVELOPE.search(text):
         message = bytes.fromhex(found[2]).decode()
         return InputError(message) if found[1] == "input" else JobError(message)
@@ -56,7 +61,10 @@ def explain(error: Exception) -> Exception:
             "Check it, and run the same command again."
         )
     lines = [line for line in text.splitlines() if not _STACK_LINE.match(line)]
-    return JobError(f"The Beam job failed: {lines[-1] if lines else type(error).__name__}")
+    return JobError(
+        f"The Beam job failed: {lines[-1].rstrip('.') if lines else type(error).__name__}. "
+        "Run the same command again to go on, with BEAMFED_DEBUG=1 to see Beam's log."
+    )
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -51,7 +51,8 @@ def submit(
             _connect(engine, options)
         job = _RunningJob(pipeline)
         try:
-            job.follow(watch, stall_seconds)
+            with _dead_workers() as deaths:
+                job.follow(watch, stall_seconds, deaths)
         except BaseException:
             job.cancel()
             raise
@@ -105,6 +106,25 @@ def _connect(engine: Any, options: Any) -> None:
     portable.job_server_timeout = _NO_DEADLINE
 
 
+@contextlib.contextmanager
+def _dead_workers() -> Iterator[list[str]]:
+    """With `multi_processing`, a worker's death ends one thread, and the job waits for ever."""
+    deaths, usual = list[str](), threading.excepthook
+
+    def hook(failure: threading.ExceptHookArgs) -> None:
+        if str(failure.exc_value).startswith("Worker subprocess exited"):
+            deaths.append(str(failure.exc_value))
+        else:
+            usual(failure)
+
+    threading.excepthook = hook
+    try:
+        yield deaths
+    finally:
+        if threading.excepthook is hook:
+            threading.excepthook = usual
+
+
 class _RunningJob:
     """Beam's calls block without limit, so each has a thread that may be left behind."""
 
@@ -115,9 +135,11 @@ class _RunningJob:
         # Workers that the driver itself started run inside `run`, and cannot be cancelled.
         self._is_local = not isinstance(pipeline.runner, PortableRunner | DataflowRunner)
 
-    def follow(self, watch: Watch, stall_seconds: float) -> None:
+    def follow(self, watch: Watch, stall_seconds: float, deaths: list[str]) -> None:
         last = time.monotonic()
         while not wait([self._finished], _POLL_SECONDS).done:
+            if deaths:
+                raise JobError(f"{deaths[0]}. Run the same command again to go on.")
             if not self._name and (name := self._identifier()):
                 self._name = name
                 _log.info("Submitted the job %s.", name)

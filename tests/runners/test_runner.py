@@ -1,5 +1,6 @@
 import errno
 import logging
+import signal
 import subprocess
 import sys
 import zipfile
@@ -71,9 +72,16 @@ def test_a_workers_error_is_told_once(caplog):
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
+def test_an_interrupt_inside_a_step_stays_an_interrupt():
+    import apache_beam as beam
+
+    with pytest.raises(KeyboardInterrupt):
+        Runner().run(lambda start: start | beam.Map(lambda _: signal.default_int_handler(2, None)))
+
+
 def test_a_foreign_traceback_is_cut_to_its_cause():
     java = "java.lang.RuntimeException: job\n\tat a.B.c(B.java:1)\nCaused by: out of memory\n\tat d"
-    assert str(explain(RuntimeError(java))) == "The Beam job failed: Caused by: out of memory"
+    assert "The Beam job failed: Caused by: out of memory. Run" in str(explain(RuntimeError(java)))
     python = "Traceback (most recent call last):\nModuleNotFoundError: No module named 'scipy'"
     assert "The workers cannot import scipy" in str(explain(RuntimeError(python)))
 
