@@ -44,13 +44,19 @@ def export_model(saved: SavedModel, path: files.PathLike) -> list[str]:
 def import_model(path: files.PathLike) -> Model:
     """A float model's file as a trainable `model(net, x)`, which gives logits."""
     path = os.fspath(path)
-    if _suffix(path) == ".onnx":
+    is_onnx = _suffix(path) == ".onnx"
+    if _standardizes(load_model(path).metadata if is_onnx else _metadata(path)):
+        raise InputError(
+            f"{path} standardizes its own input, and training would do so a second time. "
+            "Go on from the run that it came from, with --init-from RUN."
+        )
+    if is_onnx:
         from beamfed.interop.onnx_import import import_onnx
 
         return import_onnx(path)
     content = npz.read_model_file(path)
     if _is_npz(content, path):
-        return as_model(npz.from_npz(content, path), path)
+        raise InputError(f"{path} is beamfed's own. Go on from its run with --init-from RUN.")
     return as_model(reader.float_model(content, path), path)
 
 
@@ -89,6 +95,14 @@ def _describe_onnx(content: bytes, path: str) -> dict[str, Any]:
     found = describe.saved_model(load_onnx(path))
     nodes = import_extra("onnx", "onnx").ModelProto.FromString(content).graph.node
     return {**found, "operators": dict(Counter(node.op_type for node in nodes))}
+
+
+def _standardizes(metadata: dict[str, Any]) -> bool:
+    """Whether it is the export of a run on a table of numbers."""
+    match metadata:
+        case {"features": {"columns": [*columns]}}:
+            return any(isinstance(c, dict) and c.get("kind") == "number" for c in columns)
+    return False
 
 
 def _is_npz(content: bytes, path: str) -> bool:

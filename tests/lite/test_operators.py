@@ -1,5 +1,6 @@
 """Every supported operator, alone in a file, against LiteRT."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -206,3 +207,9 @@ def test_filters_with_a_scale_for_each_channel(tmp_path):
     (found,), (expected,) = ours.run(*x), run_litert(path, *x, kernels="BUILTIN_REF")
     assert np.abs(found.astype(int) - expected).max() <= 1
     assert len(np.unique(found)) > 20
+
+
+def test_the_manual_lists_every_operator():
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    listed = page.split("### Operators")[1].split(".")[0]
+    assert listed.replace(",", " ").split() == sorted(OPERATORS)
