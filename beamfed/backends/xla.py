@@ -79,7 +79,8 @@ class _Program:
     """A function as a row of stages. Its first `num_carry` results return as its parameters."""
 
     def __init__(self, function: Function, batches: FullBatches, num_carry: int = 0) -> None:
-        stages, batches = plan(function), {**batches, **full_batches(function)}
+        batches = {**batches, **full_batches(function)}
+        stages = plan(function, batches)
         off_device = {
             v for s in stages if s.place is not Place.DEVICE for v in s.function.parameters
         }
@@ -137,7 +138,6 @@ class _OnDevice:
         self._compiled = False
 
     def __call__(self, checks: _Checks, arguments: list[Any]) -> Sequence[Any]:
-        results: Sequence[Any]
         if self._compiled:
             results, passed = self._run(*arguments)
         else:
@@ -145,7 +145,7 @@ class _OnDevice:
                 results, passed = self._run(*arguments)
                 self._compiled = True
         checks.add(passed)
-        return results
+        return list(results)
 
 
 class _Loop:

@@ -37,7 +37,7 @@ def _transposed(linear: Callable[[Any], Any], shape: Any, dy: Any) -> Any:
     return jax.linear_transpose(linear, like)(jnp.asarray(dy))[0]
 
 
-def _family(name: str, convolve: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+def _family(name: str, convolve: Callable[..., Any]) -> dict[str, Any]:
     def to_input(w: Any, dy: Any, *sizes: Any, shape: Dims, **geometry: Any) -> Any:
         return _transposed(lambda x: convolve(x, w, **geometry), join_shape(shape, sizes), dy)
 

@@ -2,7 +2,7 @@
 
 import enum
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -93,9 +93,13 @@ def full_batches(function: Function) -> FullBatches:
     return found
 
 
-def plan(function: Function) -> list[Stage]:
+def plan(function: Function, batches: Collection[Output] = ()) -> list[Stage]:
     """The function in few stages, in order. Each stage makes the constants that it needs."""
     places = _places(function)
+    for op, place in places.items():
+        if op.definition is SCAN and place is Place.HOST and _gains_from_stepping(op, batches):
+            places[op] = Place.LOOP
+    has_products = bool(_products(function))
     constants: set[Output] = set()
     ready: dict[Output, int] = {}  # the turn that makes a value; the places take turns
     turns: dict[tuple[int, int], list[Operation]] = defaultdict(list)
@@ -119,8 +123,10 @@ def plan(function: Function) -> list[Stage]:
         later = (v for rest in groups[at + 1 :] for op in rest for v in op.inputs)
         needed = {*later, *function.results}
         part = Function(parameters, [value for value in made if value in needed])
-        if place is Place.DEVICE and looped and not _is_heavy(part):
-            place = Place.HOST  # the little around a loop is not worth a compilation
+        # NumPy would give a loop's outputs as a list, where a later stage may expect one array.
+        is_stacked = any(v.op.definition is SCAN and not _is_fixed(v.type) for v in part.results)
+        if place is Place.DEVICE and has_products and not _products(part) and not is_stacked:
+            place = Place.HOST  # the little around the products is not worth a compilation
         stages.append(Stage(place, part))
     return stages
 
@@ -138,8 +144,7 @@ def _places(function: Function, fixed_sequences: Sequence[Output] = ()) -> dict[
             fits = fits and has_rule and all(_is_fixed(value.type) for value in op.outputs)
         if fits:
             stacked.update(op.outputs)
-        is_stepped = op.definition is SCAN and _is_heavy(op.attrs["body"])
-        places[op] = Place.DEVICE if fits else Place.LOOP if is_stepped else Place.HOST
+        places[op] = Place.DEVICE if fits else Place.HOST
     return places
 
 
@@ -153,9 +158,26 @@ def _loops_on_device(op: Operation) -> bool:
     )
 
 
+def _gains_from_stepping(op: Operation, batches: Collection[Output]) -> bool:
+    """Whether the loop has products whose shapes are fixed, or may be for a full batch."""
+    body: Function = op.attrs["body"]
+    has_batches = any(value in batches for value in op.inputs) or any(
+        inner.definition is BATCH for inner in body.walk()
+    )
+    return any(
+        has_batches or all(_is_fixed(value.type) for value in product.inputs)
+        for product in _products(body)
+    )
+
+
 def _is_fixed(kind: Type) -> bool:
     return isinstance(kind, TensorType) and kind.size is not None and kind.dtype != STRING
 
 
-def _is_heavy(function: Function) -> bool:
-    return any(op.type == "MatMul" or "Conv" in op.type for op in function.walk())
+def _products(function: Function) -> list[Operation]:
+    """The nodes that take the time: convolutions, and matrix products that are not just a dot."""
+    return [
+        op
+        for op in function.walk()
+        if "Conv" in op.type or (op.type == "MatMul" and op.outputs[0].shape != (1, 1))
+    ]

@@ -242,6 +242,25 @@ def test_batches_that_every_epoch_shares_and_a_large_shared_array(compilations):
     assert len(compilations) == 1
 
 
+def test_a_loop_whose_shapes_follow_the_data_is_left_to_numpy(compilations):
+    x, w = normal(3, 6, 6), WEIGHTS[recurrent]
+    slope = grad(lambda w, x: recurrent(w, x).sum())
+    function = tracing.trace(slope, tracing.type_of(w), TensorType("f", (None, 6, 6))).function
+    assert_all_same(compile_function(function, "xla")(*w, x), function(*w, x))
+    assert not compilations
+
+
+def test_a_sequence_passes_between_compiled_stages():
+    def run(w, xs):
+        rows = Rows.of(xs).map(ops.sin)
+        start = ops.zeros(2) + xs[xs > 0].sum()
+        return rows.reduce(start, lambda h, x: h @ w + x)
+
+    arguments = normal(2, 2), normal(3, 2)
+    function = traced(run, *arguments)
+    assert_all_same(compile_function(function, "xla")(*arguments), function(*arguments))
+
+
 def test_a_long_maximum_keeps_nan():
     x = normal(4, 5000)
     x[1, 77] = np.nan
