@@ -36,7 +36,8 @@ def command(run: str, data: tuple[str, ...], as_json: bool, **given: Any) -> Non
         print_json(found)
         return
     spread, clients = found.pop("spread"), found.pop("clients")
-    examples = f"{found.pop('examples'):,} examples"
+    count = found.pop("examples")
+    examples = f"{count:,} example{'s' * (count != 1)}"
     examples += f" of {clients:,} client{'s' * (clients != 1)}" if clients else ""
     click.echo(f"{show(run)} after round {found.pop('round')}, on {examples}")
     print_table(row for row in found.items() if row != ("unseen_labels", 0))

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from beamfed.federated.aggregations import federated_max, federated_min, federated_sum
-from beamfed.federated.placed import federated_map, federated_zip
+from beamfed.federated.aggregations import federated_max, federated_sum
+from beamfed.federated.placed import federated_map
 from beamfed.graph import ops
 from beamfed.graph.core import Value
 from beamfed.learning.objectives import Objective, Regression
@@ -36,18 +36,13 @@ def gather(objective: Objective, totals: Any) -> Any:
         counts = ops.one_hot(step, _STEPS + 1, np.int32) * ops.cast(counted, np.int32)
         return {
             "sums": {"counts": counts, "sum": value, "squares": value * value},
-            "min": ops.where(counted, metric, np.inf),
-            "max": value,
+            "extremes": ops.where(counted, ops.stack([-metric, metric]), -np.inf),
         }
 
     each: Value = federated_map(own, totals)
-    sums = federated_sum(each["sums"])
-    return federated_zip(
-        {
-            **{name: sums[name] for name in ("counts", "sum", "squares")},
-            "min": federated_min(each["min"]),
-            "max": federated_max(each["max"]),
-        }
+    return federated_map(
+        lambda sums, extremes: {**sums, "min": -extremes[0], "max": extremes[1]},
+        (federated_sum(each["sums"]), federated_max(each["extremes"])),
     )
 
 

@@ -178,3 +178,22 @@ def test_a_model_from_elsewhere_scores_what_its_makers_say(test_data, tmp_path):
     bf.predict(test_data / "tflite/conv_fc_mnist.tflite", table, tmp_path / "out.parquet")
     found = pyarrow.parquet.read_table(tmp_path / "out.parquet")["prediction"].to_numpy()
     assert (found == table["label"]).mean() == pytest.approx(0.9652, abs=0.02)
+
+
+def test_clients_scored_alone_and_in_batches_add_up(tmp_path):
+    ids = np.repeat(np.arange(200), np.where(np.arange(200) % 50, 3, 1 + np.arange(200) // 50))
+    x = np.random.default_rng(0).normal(size=len(ids))
+    data = bf.load({"id": ids, "x": x, "y": x > 0}, client="id", label="y")
+    run = bf.train(bf.fedavg(bf.models.linear()), data, out=tmp_path / "run", rounds=1)
+    found = run.evaluate(data, per_client=tmp_path / "clients.csv")
+    losses, sizes, own = np.array(
+        [
+            [row[n] for n in ("loss", "examples", "accuracy")]
+            for row in read(tmp_path / "clients.csv")
+        ],
+        float,
+    ).T
+    assert found["loss"] == pytest.approx(np.average(losses, weights=sizes), rel=1e-5)
+    assert (found["spread"]["min"], found["spread"]["mean"]) == pytest.approx(
+        (own.min(), own.mean())
+    )
