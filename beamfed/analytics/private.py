@@ -107,7 +107,7 @@ class _Release:
         total = max(counts.sum(), wander)
         below = np.clip(np.cumsum([0, *counts]) / total, 0, 1)
         rising = (np.maximum.accumulate(below) + np.minimum.accumulate(below[::-1])[::-1]) / 2
-        at = np.asarray(self._question.at or QUARTILES, np.float64)
+        at = np.asarray(self._question.at or QUARTILES[1:-1], np.float64)
         found = np.interp(at, rising, edges).tolist()
         error = {"rank_deviation": float(wander / total / 2), "bin_width": float(edges[1] - low)}
         note = (

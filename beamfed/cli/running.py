@@ -115,7 +115,8 @@ def print_plan(plan_in: Callable[[Any, Any], Any], as_json: bool) -> None:
     if as_json:
         print_json(found)
         return
-    click.echo(f"Type signature\n  {show(found['type_signature'])}\nStages of a round")
+    signature = show(found["type_signature"]).replace(" -> ", "\n   -> ")
+    click.echo(f"Type signature\n  {signature}\nStages of a round")
     print_table(found["stages"].items())
     click.echo("Bytes")
     sizes = {

@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias, overload
 
 from beamfed.errors import check_format_version
 from beamfed.federated import nodes
@@ -16,6 +16,9 @@ from beamfed.graph.registry import is_extension
 from beamfed.graph.tree import Struct
 from beamfed.graph.types import FunctionType, StructType, Type, leaf_types, to_type
 from beamfed.protos import graph_pb2
+from beamfed.records.tensors import DType
+
+_TypeSpec: TypeAlias = Type | type | DType | Sequence[Any] | Mapping[str, Any]
 
 
 class Computation:
@@ -144,6 +147,25 @@ class PolymorphicComputation:
         return f"<computation {_name_of(self._function)}, with no declared types>"
 
 
+class _Decorator(Protocol):
+    @overload
+    def __call__(  # type: ignore[overload-overlap]  # a dtype's class is callable too
+        self, *types: _TypeSpec
+    ) -> Callable[[Callable[..., Any]], Computation]: ...
+
+    @overload
+    def __call__(self, function: Callable[..., Any], /) -> Callable[..., Any]: ...
+
+    @overload
+    def __call__(self, function: Callable[..., Any], /, *types: Any) -> Computation: ...
+
+
+def _decorator(function: Callable[..., Any]) -> _Decorator:
+    """Tells a type checker the two ways to call it."""
+    return function
+
+
+@_decorator
 def tensor_computation(*args: Any) -> Any:
     """Decorates a function of tensors and sequences: `@tensor_computation(np.int32, np.int32)`.
 
@@ -152,6 +174,7 @@ def tensor_computation(*args: Any) -> Any:
     return _decorate(args, federated=False)
 
 
+@_decorator
 def federated_computation(*args: Any) -> Any:
     """Decorates a function of placed values, which it handles with the intrinsics."""
     return _decorate(args, federated=True)

@@ -55,11 +55,12 @@ def process(state: Any) -> Callable[[Callable[[Any, Any], Any]], Callable[[Any],
     """
 
     def decorate(one_round: Callable[[Any, Any], Any]) -> Callable[[Any], Process]:
-        @federated_computation
+        @federated_computation()
         def initialize() -> Any:
             return federated_eval(state if callable(state) else lambda: state, SERVER)
 
         placed = initialize.type_signature.result
+        assert isinstance(placed, FederatedType)
 
         def conformed(found: Any) -> Any:
             leaves = tracing.flatten_as(found, placed.member, "The state that a round returns")

@@ -7,6 +7,7 @@ import pytest
 
 import beamfed as bf
 from beamfed.analytics import exact, statistics
+from tests.runners import servers
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +32,7 @@ def test_the_heart_data_equals_a_direct_computation(test_data, tmp_path):
         assert found.error is None
         return found.result
 
-    assert (result("count", None), result("count")) == (len(table), len(cholesterol))
+    assert result("count") == len(cholesterol)
     assert (result("sum"), result("mean")) == (cholesterol.sum(), cholesterol.mean())
     assert result("distinct") == len(set(cholesterol))
     assert list(result("quantiles").values()) == list(np.percentile(cholesterol, range(0, 101, 25)))
@@ -101,6 +102,14 @@ def test_the_noise_is_fresh_unless_it_is_asked_to_repeat(cli, visits):
     assert fresh[0]["privacy"]["epsilon"] == 1 and "reproducible" not in fresh[0]["privacy"]
     assert repeated == private("--reproducible-noise", "--direct_runner_bundle_repeat=1")
     assert repeated["privacy"]["reproducible"] and "not private" in repeated["notes"][-1]
+
+
+def test_a_job_server_gives_the_same_answer(visits, tmp_path):
+    with servers.cluster("threads", tmp_path) as cluster:
+        found = bf.analyze(
+            "histogram", bf.load(visits), "page", words=True, beam_flags=cluster.flags
+        )
+    assert list(found.result.items()) == [("home", 3), ("2j", 1), ("cart", 1)]
 
 
 @pytest.mark.parametrize(

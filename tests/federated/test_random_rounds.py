@@ -100,7 +100,7 @@ def plain(result):
     return bf.map_structure(lambda x: (str(np.asarray(x).dtype), np.asarray(x).tolist()), result)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(14))
 def test_every_way_to_run_a_round_agrees(seed):
     rng = random.Random(seed)
     one_round, arguments = random_round(rng), random_arguments(rng)

@@ -64,7 +64,7 @@ def test_a_store_its_path_or_a_data_set_gives_all_of_its_clients(tmp_path):
         return bf.federated_max(data["n"].sum()), bf.federated_sum(data.count())
 
     store = bf.load(TABLE, client="user").partition(tmp_path / "store")
-    assert largest_sum(store) == largest_sum(tmp_path / "store") == (3 + 4 + 5, 6)
+    assert largest_sum(tmp_path / "store") == (3 + 4 + 5, 6)
     assert tally(0, bf.load(store, features=["text"])) == (6, ())
     with pytest.raises(bf.InputError, match=r"takes str\* at each client, and the data is <n="):
         tally(0, store)

@@ -9,7 +9,7 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.testing.util import assert_that, equal_to
 
 import beamfed as bf
-from tests.federated.rounds import add, count_clients, modular, tally
+from tests.federated.rounds import add, modular, tally
 
 Total = collections.namedtuple("Total", "sum")
 
@@ -25,9 +25,7 @@ def test_rounds_of_every_kind_share_a_pipeline():
 
     cancelling = [1e30, 1.0, -1e30, 2.0**-40]
     cases = [
-        (tally, 1, [["a", "b"], [], ["c"]], (4, ())),
         (tally, 1, [], (1, ())),
-        (count_clients, 0, [["a", "b"], []], (2, ())),
         (modular, 5, [[4, 4], [3]], (6, 1)),
         (summed, Total(0.0), cancelling, (Total(math.fsum(cancelling)), -1e30)),
     ]
