@@ -98,6 +98,7 @@ class Engine:
         with np.errstate(all="ignore"):
             for i, share in enumerate(self.split.shares(uploads)):
                 if reducer := _REDUCERS.get(self.split.aggregations[i].reducer):
+                    totals[i] = list(map(np.asarray, totals[i]))  # a scalar cannot be an `out`
                     for total, stack in zip(totals[i], share, strict=True):
                         reducer(total, reducer.reduce(stack, 0, total.dtype), out=total)
                     continue

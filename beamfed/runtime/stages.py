@@ -68,7 +68,9 @@ class Stage:
 
     @property
     def engine(self) -> Engine:
-        return _engine(self.directory, self.name, self.fingerprint, self.backend)
+        return _engine(
+            self.directory, self.name, self.backend, (self.fingerprint, self.extension_ops)
+        )
 
     def scope(self, number: int) -> Scope:
         return Scope(self.seed, number, secret=self.secret)
@@ -127,5 +129,6 @@ def _plain(whole: Type) -> Type:
 
 
 @functools.lru_cache(maxsize=8)
-def _engine(directory: RunDirectory, name: str, fingerprint: str, backend: str) -> Engine:
+def _engine(directory: RunDirectory, name: str, backend: str, content: object) -> Engine:
+    """`content` only keys the cache: a plan at one path, or an op of one name, may be replaced."""
     return Engine(directory.read_computation(name).function, backend)

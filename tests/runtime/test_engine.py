@@ -39,6 +39,15 @@ def test_batched_clients_get_their_own_keys_and_results(rows):
         np.testing.assert_allclose(result, expected, rtol=1e-6)
 
 
+def test_lone_and_batched_clients_share_a_group():
+    engine, data = Engine(statistics.function), [[7]] + [[1, 2]] * 5 + [[3, 4, 5]]
+    spans = [range(1), range(1, 6), range(6, 7)]
+    blocks = [Block(list(map(str, s)), [np.int32([data[i] for i in s])], True) for s in spans]
+    found = engine.finish([], engine.work(blocks, [], Scope()), Scope())
+    for result, expected in zip(found, statistics(data), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=1e-6)
+
+
 def test_work_of_a_shape_that_depends_on_the_data_is_not_batched():
     @bf.federated_computation(ROWS)
     def distinct(data):
