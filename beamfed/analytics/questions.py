@@ -84,6 +84,8 @@ class Question:
         first, last = math.ceil(low), math.floor(high)
         if whole and self.bins is None and 0 <= last - first < _MOST_UNIT_BINS and high < 2**52:
             return [n - 0.5 for n in range(first, last + 2)], list(map(str, range(first, last + 1)))
+        if high - low == math.inf:
+            raise InputError("The values span more than a float64 holds. Give --range LOW,HIGH.")
         if low == high:
             return [low, high], [spell(np.float64(low))]
         edges = np.unique(np.linspace(low, high, (self.bins or DEFAULT_BINS) + 1)).tolist()

@@ -47,7 +47,8 @@ def sum(values: Any) -> Any:
         return total
 
     def checked(exact: Value, rough: Value) -> Value:
-        return ops.check(exact, abs(rough) < 2.0**63, "the sum does not fit in int64")
+        message = "the sum does not fit in int64; cast the values to floats, or give --range"
+        return ops.check(exact, abs(rough) < 2.0**63, message)
 
     return federated_map(checked, (federated_sum(vectors.astype(np.int64).sum()), total))
 
@@ -94,7 +95,8 @@ def quantiles(values: Any, at: Sequence[float] = QUARTILES, capacity: int = CAPA
         place = np.asarray(at, np.float64) * ops.cast(last, np.float64)
         below, above, bits = ranked(ops.floor(place)), ranked(ops.ceil(place)), table.loss[0]
         return {
-            "values": below + (above - below) * (place - ops.floor(place)),
+            # In halves, so that the difference cannot overflow.
+            "values": (below / 2 + (above / 2 - below / 2) * (place - ops.floor(place))) * 2,
             "relative_error": ops.where(bits > 0, 2.0 ** ops.cast(bits - 52, np.float64), 0),
         }
 

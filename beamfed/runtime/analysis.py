@@ -1,6 +1,7 @@
 """Runs a statistic over a store, one pipeline for each pass."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from beamfed.records.tensors import STRING, DType
 from beamfed.runners import Runner
 from beamfed.runtime import jobs
 from beamfed.runtime.cohorts import StoreCohort, data_type
+
+_LAST_SECOND = 2**43  # that NumPy can count in microseconds
 
 
 def analyze(
@@ -82,9 +85,9 @@ def analyze(
         settings = {"seed": seed, "threads": threads, "secret": secret}
         source = _StoredColumn(store, chosen, words, runner, settings)
         found = (exact.answer if epsilon is None else private.answer)(question, source)
-    notes, privacy = list(found.notes), found.privacy
     if chosen is not None and chosen.is_date and name not in ("count", "distinct"):
-        notes.insert(0, "Dates are in seconds since 1970, UTC.")
+        found = _of_dates(found, name)
+    notes, privacy = list(found.notes), found.privacy
     if privacy is not None and reproducible_noise:
         privacy = {**privacy, "reproducible": True}
         notes[-1] = "The noise follows from the seed, so this answer is not private."
@@ -95,6 +98,22 @@ def analyze(
         notes=tuple(notes),
         privacy=privacy,
     )
+
+
+def _of_dates(found: Answer, statistic: str) -> Answer:
+    """Names bins and values as dates. The numbers stay seconds."""
+    if statistic in OF_NUMBERS or max(map(abs, found.edges or [0])) > _LAST_SECOND:
+        note = "Dates are in seconds since 1970, UTC."
+        return dataclasses.replace(found, notes=(note, *found.notes))
+
+    def spell(seconds: str | float) -> str:
+        moment = np.datetime64(round(float(seconds) * 1e6), "us")
+        return str(np.datetime_as_string(moment, unit="auto"))
+
+    names = list(map(spell, found.edges or found.result))
+    if found.edges:
+        names = [f"{start} to {stop}" for start, stop in itertools.pairwise(names)]
+    return dataclasses.replace(found, result=dict(zip(names, found.result.values(), strict=True)))
 
 
 def _column(store: Store, data: Dataset, name: str | None) -> Column:

@@ -16,7 +16,7 @@ def visits(tmp_path_factory):
         "user": list("aabbcc"),
         "age": [30, 31, np.nan, 45.5, 60, 60],
         "page": ["home", "cart", "home", "\x1b[2J", "home", ""],
-        "day": ["2024-01-01"] * 6,
+        "day": ["2024-01-01"] * 5 + ["2024-01-04"],
     }
     return bf.load(table, client="user").partition(tmp_path_factory.mktemp("visits") / "store").path
 
@@ -77,6 +77,13 @@ def test_counts_print_as_bars_and_quantiles_as_a_table(cli, visits):
     ]
     shown = cli("analyze", "quantiles", visits, "--column", "age", "--at", "0.5,1").out
     assert shown == "quantiles of age\n  0.5  45.5\n  1    60\n"
+
+
+def test_bins_of_dates_are_named_by_dates(visits):
+    assert bf.analyze("histogram", bf.load(visits), "day", bins=2).result == {
+        "2024-01-01 to 2024-01-02T12:00": 5,
+        "2024-01-02T12:00 to 2024-01-04": 1,
+    }
 
 
 def test_the_clients_ids_are_a_column_too():

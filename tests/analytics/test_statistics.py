@@ -44,6 +44,10 @@ def test_no_values_have_defined_statistics(nothing):
     assert not len(bf.analytics.heavy_hitters(nothing)["values"])
 
 
+def test_a_quantile_between_the_largest_floats_is_finite():
+    assert bf.analytics.quantiles([[-1e308], [1e308]], [0.75])["values"] == pytest.approx(5e307)
+
+
 def test_integers_stay_exact_or_fail():
     assert bf.analytics.sum([[2**60, 1], [2]]) == 2**60 + 3
     assert bf.analytics.distinct([[2**60, 2**60 + 1]])["count"] == 2
