@@ -7,6 +7,7 @@ The number of clients and the column's type count as public.
 """
 
 import dataclasses
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,8 @@ from beamfed.graph import ops
 from beamfed.graph.core import Value
 from beamfed.privacy.accounting import noise_for
 from beamfed.records.tensors import STRING, Array
+
+_log = logging.getLogger(__name__)
 
 DEFAULT_DELTA = 1e-6
 _QUANTILE_BINS = 64
@@ -182,6 +185,12 @@ class _Release:
             votes, deviation = self._poll(lambda x: _vote(_SIZES, (size or _size)(x)), 1, "sizes")
             found = _highest(_SIZES, votes / deviation)
             most = int(min(found or 1, usual))
+            if found is None:
+                _log.warning(
+                    "There are too few clients to estimate privately how much each has, so each "
+                    "counts for one %s, and a total may be far too low. Give --max-per-client N.",
+                    noun,
+                )
             origin = ", as estimated" if found else ", since there are too few to estimate a bound"
             origin += "; --max-per-client sets it"
         self.privacy["max_per_client"] = most

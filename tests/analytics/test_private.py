@@ -141,8 +141,9 @@ def test_with_little_noise_the_answers_approach_the_true_ones():
     assert list(found.values()) == pytest.approx(np.quantile(rows, [0, 0.25, 0.5, 1]), abs=1.5)
 
 
-def test_too_few_clients_get_no_bound_from_their_data():
+def test_too_few_clients_get_no_bound_from_their_data(caplog):
     data = [np.full(300, 50.0)] * 4
     assert answer("count", Lists(data), epsilon=1).privacy["max_per_client"] == 1
+    assert "may be far too low. Give --max-per-client" in caplog.text
     with pytest.raises(bf.InputError, match="Give --range"):
         answer("mean", Lists(data), epsilon=1)
