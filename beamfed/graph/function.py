@@ -43,7 +43,7 @@ class Function:
         """Every node, with those of loop bodies and other inner functions."""
         for op in self.operations:
             yield op
-            for inner in inner_functions(op).values():
+            for inner in _inner_functions(op).values():
                 yield from inner.walk()
 
     def interpret(self, arguments: Sequence[Any], step: Step) -> list[Any]:
@@ -77,7 +77,7 @@ def copy_node(op: Operation, inputs: Sequence[Value]) -> list[Value]:
     return apply(op.definition, inputs, op.attrs, op.location)
 
 
-def inner_functions(op: Operation) -> dict[str, Function]:
+def _inner_functions(op: Operation) -> dict[str, Function]:
     return {name: value for name, value in op.attrs.items() if isinstance(value, Function)}
 
 
@@ -101,7 +101,7 @@ def holds_text(value: Output) -> bool:
 
 def listing(operations: Iterable[Operation]) -> Iterator[str]:
     for op in operations:
-        inner = inner_functions(op)
+        inner = _inner_functions(op)
         arguments = [_name(value) for value in op.inputs]
         arguments += [
             f"{k}={_brief(v)}" for k, v in op.attrs.items() if k not in inner and v is not None

@@ -8,6 +8,7 @@ import numpy as np
 
 from beamfed.graph import ops
 from beamfed.graph.core import Value
+from beamfed.graph.ops import foreign
 
 Pads: TypeAlias = Sequence[tuple[int, int]]  # before and after, for each axis
 
@@ -164,24 +165,8 @@ def pad(x: Value, pads: Pads, mode: str = "constant", value: Value | None = None
     return x
 
 
-def interpolate(x: Value, axis: int, positions: Value) -> Value:
-    """`x` at these positions along an axis: linear between its elements, and flat beyond them."""
-    positions = np.clip(positions, 0, x.shape[axis] - 1)
-    below = np.floor(positions).astype(np.int32)
-    result = ops.take(x, below, axis)
-    if (positions == below).all():
-        return result
-    share = (positions - below).astype(x.dtype).reshape(-1, *[1] * (x.ndim - axis - 1))
-    return result + (ops.take(x, np.ceil(positions).astype(np.int32), axis) - result) * share
-
-
-def elu(x: Value, alpha: float = 1.0) -> Value:
-    # The inner choice keeps an overflow in the unused branch out of the gradient.
-    return ops.where(x > 0, x, alpha * ops.expm1(ops.where(x > 0, 0, x)))
-
-
 def selu(x: Value, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Value:
-    return gamma * elu(x, alpha)
+    return gamma * foreign.elu(x, alpha)
 
 
 def hard_sigmoid(x: Value, alpha: float = 1 / 6, beta: float = 0.5) -> Value:

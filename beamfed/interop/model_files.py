@@ -16,8 +16,6 @@ from beamfed.lite.saved import SavedModel
 from beamfed.lite.trainable import as_model
 from beamfed.records import files
 
-SUFFIXES = (".tflite", ".onnx", ".npz")
-
 
 def export_model(saved: SavedModel, path: files.PathLike) -> list[str]:
     """Writes the model, and its metadata beside it as `<path>.json`. Gives the files written."""
@@ -44,16 +42,13 @@ def export_model(saved: SavedModel, path: files.PathLike) -> list[str]:
 def import_model(path: files.PathLike) -> Model:
     """A float model's file as a trainable `model(net, x)`, which gives logits."""
     path = os.fspath(path)
-    is_onnx = _suffix(path) == ".onnx"
-    if _standardizes(load_model(path).metadata if is_onnx else _metadata(path)):
-        raise InputError(
-            f"{path} standardizes its own input, and training would do so a second time. "
-            "Go on from the run that it came from, with --init-from RUN."
-        )
-    if is_onnx:
-        from beamfed.interop.onnx_import import import_onnx
+    if _suffix(path) == ".onnx":
+        from beamfed.interop.onnx_import import load_with_statistics
 
-        return import_onnx(path)
+        saved, statistics = load_with_statistics(path)
+        _refuse_if_it_standardizes(_metadata(path) or saved.metadata, path)
+        return as_model(saved, path, frozen=statistics)
+    _refuse_if_it_standardizes(_metadata(path), path)
     content = npz.read_model_file(path)
     if _is_npz(content, path):
         raise InputError(f"{path} is beamfed's own. Go on from its run with --init-from RUN.")
@@ -71,8 +66,8 @@ def load_model(path: files.PathLike) -> SavedModel:
         content = npz.read_model_file(path)
         if _is_npz(content, path):
             return npz.from_npz(content, path)
-        saved = reader.real_model(content, path)
-    return dataclasses.replace(with_free_batch(saved), metadata=_metadata(path) or saved.metadata)
+        saved = with_free_batch(reader.real_model(content, path))
+    return dataclasses.replace(saved, metadata=_metadata(path) or saved.metadata)
 
 
 def describe_model(path: files.PathLike) -> dict[str, Any]:
@@ -97,12 +92,15 @@ def _describe_onnx(content: bytes, path: str) -> dict[str, Any]:
     return {**found, "operators": dict(Counter(node.op_type for node in nodes))}
 
 
-def _standardizes(metadata: dict[str, Any]) -> bool:
-    """Whether it is the export of a run on a table of numbers."""
+def _refuse_if_it_standardizes(metadata: dict[str, Any], path: str) -> None:
+    """As the export of a run on a table of numbers does."""
     match metadata:
         case {"features": {"columns": [*columns]}}:
-            return any(isinstance(c, dict) and c.get("kind") == "number" for c in columns)
-    return False
+            if any(isinstance(c, dict) and c.get("kind") == "number" for c in columns):
+                raise InputError(
+                    f"{path} standardizes its own input, and training would do so a second time. "
+                    "Go on from the run that it came from, with --init-from RUN."
+                )
 
 
 def _is_npz(content: bytes, path: str) -> bool:

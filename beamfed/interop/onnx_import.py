@@ -9,7 +9,6 @@ import numpy as np
 
 from beamfed.errors import InputError
 from beamfed.graph.core import Value
-from beamfed.graph.net import Model
 from beamfed.graph.tracing import trace_flat
 from beamfed.graph.types import TensorType
 from beamfed.interop import onnx_file
@@ -19,22 +18,16 @@ from beamfed.interop.onnx_operators import IMPORTERS
 from beamfed.interop.onnx_operators.registry import OPSETS
 from beamfed.lite.batching import with_free_batch
 from beamfed.lite.saved import SavedModel
-from beamfed.lite.trainable import as_model
 from beamfed.records.tensors import Array
 
 
 def load_onnx(path: str | os.PathLike[str]) -> SavedModel:
     """The file's graph, with its float32 initializers as weights, for batches of any size."""
-    return _load(os.fspath(path))[0]
+    return load_with_statistics(os.fspath(path))[0]
 
 
-def import_onnx(path: str | os.PathLike[str]) -> Model:
-    """The file as a model to train. Batch normalization keeps the file's statistics."""
-    saved, statistics = _load(os.fspath(path))
-    return as_model(saved, os.fspath(path), frozen=statistics)
-
-
-def _load(path: str) -> tuple[SavedModel, set[str]]:
+def load_with_statistics(path: str) -> tuple[SavedModel, set[str]]:
+    """Also names the weights that are batch normalization's statistics, which training keeps."""
     model = onnx_file.read_model(path)
     if unknown := {operator_name(node) for node in all_nodes(model.graph)} - IMPORTERS.keys():
         raise InputError(

@@ -13,6 +13,7 @@ import numpy as np
 from beamfed.graph import ops
 from beamfed.graph.core import Output, Value
 from beamfed.graph.net import Net
+from beamfed.graph.ops import foreign
 from beamfed.interop import layers, sizes
 
 
@@ -227,16 +228,16 @@ def _item(x: Any, key: Any) -> Any:
     return ops.index(x, key) if isinstance(x, np.ndarray) else x[key]
 
 
-def dropout(net: Net, x: Value, p: float = 0.5, training: bool = True) -> Value:
+def _dropout(net: Net, x: Value, p: float = 0.5, training: bool = True) -> Value:
     if not (training and net.training):
         return x
     return net.dropout(x, p) if p < 1 else x * 0
 
 
-def channel_dropout(net: Net, x: Value, p: float = 0.5, training: bool = True) -> Value:
+def _channel_dropout(net: Net, x: Value, p: float = 0.5, training: bool = True) -> Value:
     if not (training and net.training):
         return x
-    return x * dropout(net, ops.ones((*ops.shape(x)[:2], *[1] * (x.ndim - 2)), x.dtype), p)
+    return x * _dropout(net, ops.ones((*ops.shape(x)[:2], *[1] * (x.ndim - 2)), x.dtype), p)
 
 
 _SPATIAL: dict[str, Callable[..., Value]] = {
@@ -252,9 +253,9 @@ _UNARY = "abs cos erf exp log relu sigmoid sin sqrt square tanh"
 
 # These take `net` first.
 RANDOM: dict[str, Callable[..., Value]] = {
-    "dropout": dropout,
-    "dropout1d": channel_dropout,
-    "dropout2d": channel_dropout,
+    "dropout": _dropout,
+    "dropout1d": _channel_dropout,
+    "dropout2d": _channel_dropout,
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"{name}{n}d": _on_spatial_axes(n, f) for name, f in _SPATIAL.items() for n in (1, 2)},
@@ -270,7 +271,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "detach": ops.stop_gradient,
     "dim": lambda x: x.ndim,
     "div": operator.truediv,
-    "elu": layers.elu,
+    "elu": foreign.elu,
     "embedding": _embedding,
     "eq": ops.equal,
     "expand": _expand,

@@ -85,11 +85,6 @@ def save_npz(saved: SavedModel, path: files.PathLike) -> None:
     files.write_atomic(os.fspath(path), to_npz(saved))
 
 
-def load_npz(path: files.PathLike) -> SavedModel:
-    """Reads an exported `.npz`, or the one in a run's folder."""
-    return from_npz(read_model_file(path), os.fspath(path))
-
-
 def is_npz(content: bytes) -> bool:
     return content.startswith(b"PK\x03\x04")
 

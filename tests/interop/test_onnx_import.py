@@ -12,7 +12,8 @@ from beamfed.backends import compile_function
 from beamfed.errors import InputError
 from beamfed.graph.net import Role, build_model
 from beamfed.graph.types import TensorType
-from beamfed.interop.onnx_import import import_onnx, load_onnx
+from beamfed.interop.model_files import import_model
+from beamfed.interop.onnx_import import load_onnx
 from tests.interop.oracle import run_onnxruntime
 
 RNG = np.random.default_rng(0)
@@ -141,7 +142,7 @@ def test_an_old_softmax_spans_the_remaining_axes(path):
 
 def test_initializers_become_weights_and_statistics_stay(path):
     onnx.save(convolutional(), path)
-    built = build_model(import_onnx(path), TensorType(np.float32, (None, 8, 8)), 10)
+    built = build_model(import_model(path), TensorType(np.float32, (None, 8, 8)), 10)
     trainable = ["stem_w", "stem_b", "scale", "shift", "head_w", "head_b"]
     assert built.names(Role.TRAINABLE) == trainable
     assert built.names(Role.FROZEN) == ["centre", "spread"]

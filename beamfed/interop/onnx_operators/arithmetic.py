@@ -8,19 +8,10 @@ import numpy as np
 
 from beamfed.graph import ops
 from beamfed.graph.core import Value
+from beamfed.graph.ops import foreign
 from beamfed.interop import layers
 from beamfed.interop.onnx_file import dtype_of
 from beamfed.interop.onnx_operators.registry import Node, importer, require, widened
-
-
-def _truncated_remainder(a: Value, b: Value) -> Value:
-    """The remainder with the sign of `a`, as in C."""
-    remainder = ops.mod(abs(a), abs(b))
-    return remainder if a.dtype.kind == "u" else ops.where(a < 0, -remainder, remainder)
-
-
-def _divide(a: Value, b: Value) -> Value:
-    return a / b if a.dtype.kind == "f" else ops.floor_divide(a - _truncated_remainder(a, b), b)
 
 
 def _clip(x: Value, min: Value = None, max: Value = None) -> Value:
@@ -64,11 +55,11 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "Cast": _cast,
     "CastLike": lambda x, like, *, saturate=1, round_mode="up": ops.cast(x, like.dtype),
     "Ceil": _unary(ops.ceil),
-    "Celu": lambda x, *, alpha=1.0: alpha * layers.elu(x / alpha),
+    "Celu": lambda x, *, alpha=1.0: alpha * foreign.elu(x / alpha),
     "Clip": _clip,
     "Cos": _unary(ops.cos),
-    "Div": _divide,
-    "Elu": lambda x, *, alpha=1.0: layers.elu(x, alpha),
+    "Div": foreign.divide,
+    "Elu": lambda x, *, alpha=1.0: foreign.elu(x, alpha),
     "Equal": _binary(ops.equal),
     "Erf": _unary(ops.erf),
     "Exp": _unary(ops.exp),
@@ -92,7 +83,7 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "Mean": lambda *values: functools.reduce(ops.add, values) / len(values),
     "Min": _variadic(ops.minimum),
     "Mish": layers.mish,
-    "Mod": lambda a, b, *, fmod=0: (_truncated_remainder if fmod else ops.mod)(a, b),
+    "Mod": lambda a, b, *, fmod=0: (foreign.truncated_remainder if fmod else ops.mod)(a, b),
     "Mul": _binary(ops.multiply),
     "Neg": _unary(ops.negative),
     "Not": _unary(ops.logical_not),
@@ -157,13 +148,6 @@ importer("Softmax")(widened(_softmax_like(ops.softmax)))
 importer("LogSoftmax")(widened(_softmax_like(_log_softmax)))
 
 
-def _log_sum_exp(x: Value, axes: Any, keepdims: bool) -> Value:
-    peak = ops.max(x, axes, keepdims=True)
-    peak = ops.stop_gradient(ops.where(ops.isfinite(peak), peak, 0))
-    y = ops.log(ops.sum(ops.exp(x - peak), axes, keepdims=True)) + peak
-    return y if keepdims else ops.squeeze(y, axes)
-
-
 def _reduction(function: Callable[[Value, Any, bool], Value]) -> Callable[..., Value]:
     def imported(
         x: Value, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
@@ -178,7 +162,7 @@ _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceL1": lambda x, *how: ops.sum(abs(x), *how),
     "ReduceL2": lambda x, *how: ops.sqrt(ops.sum(ops.square(x), *how)),
     "ReduceLogSum": lambda x, *how: ops.log(ops.sum(x, *how)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSumExp": ops.logsumexp,
     "ReduceMax": ops.max,
     "ReduceMean": ops.mean,
     "ReduceMin": ops.min,
@@ -208,12 +192,7 @@ importer("ArgMin")(_position(ops.argmin))
 @importer("CumSum", fixed="axis")
 def _cumsum(x: Value, axis: list[int], *, exclusive: int = 0, reverse: int = 0) -> Value:
     (along,) = axis
-    y = ops.cumsum(ops.flip(x, along) if reverse else x, along)
-    if exclusive:
-        shift = [(0, 0)] * x.ndim
-        shift[along] = (1, -1)
-        y = layers.pad(y, shift)
-    return ops.flip(y, along) if reverse else y
+    return foreign.cumsum(x, along, bool(exclusive), bool(reverse))
 
 
 @importer("TopK", fixed="k")

@@ -7,6 +7,7 @@ import numpy as np
 
 from beamfed.graph import ops
 from beamfed.graph.core import Output, Value
+from beamfed.graph.ops import foreign
 from beamfed.interop import layers, recurrent
 from beamfed.interop.onnx_operators.registry import Node, importer, require, widened
 
@@ -198,7 +199,7 @@ def _resize(
         scale, new = (wanted / old, wanted) if sizes else (wanted, int(old * wanted))
         require(0 < new <= layers.MAX_LENGTH, f"a length of {new}")
         at = _COORDINATES[coordinate_transformation_mode](np.arange(new), scale, old, new)
-        x = layers.interpolate(x, axis, at if mode == "linear" else _ROUNDINGS[nearest_mode](at))
+        x = foreign.interpolate(x, axis, at if mode == "linear" else _ROUNDINGS[nearest_mode](at))
     return x
 
 

@@ -79,10 +79,8 @@ def _expand(x: Value, shape: list[Value]) -> Value:
 
 @importer("Tile", sizes="repeats")
 def _tile(x: Value, repeats: list[Value]) -> Value:
-    pairs = list(zip(repeats, ops.shape(x), strict=True))
-    spread = ops.expand_dims(x, tuple(range(0, 2 * x.ndim, 2)))
-    tiles = ops.broadcast_to(spread, [d for pair in pairs for d in pair])
-    return ops.reshape(tiles, [times * length for times, length in pairs])
+    require(len(repeats) == x.ndim, f"{len(repeats)} repeats for {x.ndim} axes")
+    return ops.tile(x, repeats)
 
 
 def _bounded(index: Value) -> Value:
@@ -152,9 +150,7 @@ def _one_hot(indices: Value, depth: list[float], values: Value, *, axis: int = -
 
 @importer("Trilu", fixed="k")
 def _trilu(x: Value, k: Any = (0,), *, upper: int = 1) -> Value:
-    ones = ops.ones_like(x, np.int32)
-    offsets = ops.cumsum(ones, -1) - ops.cumsum(ones, -2)
-    return ops.where(offsets >= k[0] if upper else offsets <= k[0], x, ops.zeros((), x.dtype))
+    return (ops.triu if upper else ops.tril)(x, k[0])
 
 
 @importer("Scan", limits="opset 9 and later; all sequences in one direction")

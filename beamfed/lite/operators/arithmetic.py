@@ -4,21 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from beamfed.graph import ops
 from beamfed.graph.core import Value
+from beamfed.graph.ops import foreign
 from beamfed.lite.operators.node import OPERATORS, Node, operator
 
 
 def _relu6(x: Value) -> Value:
     return ops.minimum(ops.relu(x), 6)
-
-
-def _divide(x: Value, y: Value) -> Value:
-    if x.dtype.kind == "f":
-        return x / y
-    return ops.sign(x) * ops.sign(y) * (ops.abs(x) // ops.abs(y))  # toward zero, as in C
 
 
 # By the schema's number for a fused activation.
@@ -37,8 +30,8 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "BITWISE_XOR": ops.bitwise_xor,
     "CEIL": ops.ceil,
     "COS": ops.cos,
-    "DIV": _divide,
-    "ELU": lambda x: ops.where(x > 0, x, ops.expm1(ops.minimum(x, 0))),
+    "DIV": foreign.divide,
+    "ELU": lambda x: foreign.elu(x),
     "EQUAL": ops.equal,
     "EXP": ops.exp,
     "FLOOR": ops.floor,
@@ -61,7 +54,7 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "NEG": ops.negative,
     "NOT_EQUAL": ops.not_equal,
     "POW": ops.power,
-    "PRELU": lambda x, slope: ops.where(x > 0, x, x * slope),
+    "PRELU": lambda x, slope: ops.leaky_relu(x, slope),
     "RELU": ops.relu,
     "RELU6": _relu6,
     "RELU_0_TO_1": lambda x: ops.clip(x, 0, 1),
@@ -123,13 +116,7 @@ def _l2_normalize(node: Node, x: Value) -> Value:
 
 @operator("CUMSUM")
 def _cumsum(node: Node, x: Value, _: Value) -> Value:
-    axis = node.integer(1)
-    x = ops.flip(x, axis) if node["Reverse"] else x
-    if node["Exclusive"]:
-        widths = np.zeros((x.ndim, 2), np.int32)
-        widths[axis, 0] = 1
-        x = ops.split(ops.pad(x, widths), [-1], axis)[0]
-    return ops.flip(ops.cumsum(x, axis), axis) if node["Reverse"] else ops.cumsum(x, axis)
+    return foreign.cumsum(x, node.integer(1), node["Exclusive"], node["Reverse"])
 
 
 _WITH_OPTIONS: dict[str, Callable[..., Any]] = {

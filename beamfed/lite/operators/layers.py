@@ -6,6 +6,7 @@ import numpy as np
 
 from beamfed.graph import ops
 from beamfed.graph.core import Value
+from beamfed.graph.ops import foreign
 from beamfed.graph.ops.linear import MATMUL
 from beamfed.lite.operators.node import Node, operator
 from beamfed.records.tensors import Array
@@ -70,10 +71,7 @@ def _l2_pool(node: Node, x: Value) -> Value:
 def _resize_bilinear(node: Node, x: Value, _: Value) -> Value:
     for axis, length in _new_lengths(node):
         places = _places(node, x.shape[axis], length) - (0.5 if node["HalfPixelCenters"] else 0)
-        below = np.floor(places)
-        share = (places - below).reshape(-1, *[1] * (3 - axis))
-        low, high = (_take_clamped(x, below + step, axis) for step in (0, 1))
-        x = low + (high - low) * share
+        x = foreign.interpolate(ops.cast(x, np.float32), axis, places)
     return x
 
 
@@ -81,7 +79,7 @@ def _resize_bilinear(node: Node, x: Value, _: Value) -> Value:
 def _resize_nearest(node: Node, x: Value, _: Value) -> Value:
     for axis, length in _new_lengths(node):
         places = _places(node, x.shape[axis], length) + (0.5 if node["AlignCorners"] else 0)
-        x = _take_clamped(x, np.floor(places), axis)
+        x = foreign.interpolate(x, axis, np.floor(places))
     return x
 
 
@@ -99,10 +97,6 @@ def _places(node: Node, old: int, new: int) -> Array:
     pixels = np.arange(new, dtype=np.float32) + (0.5 if node["HalfPixelCenters"] else 0)
     places: Array = pixels * (np.float32(old - corner) / np.float32(new - corner))
     return places
-
-
-def _take_clamped(x: Value, places: Array, axis: int) -> Value:
-    return ops.take(x, np.clip(places, 0, x.shape[axis] - 1).astype(np.int32), axis)
 
 
 def _biased(y: Value, bias: Value) -> Value:
