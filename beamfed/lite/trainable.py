@@ -8,11 +8,13 @@ import numpy as np
 from beamfed.errors import InputError
 from beamfed.graph import ops, tracing
 from beamfed.graph.core import Output, Value, constant_of
-from beamfed.graph.function import Function
+from beamfed.graph.function import Function, copy_node
 from beamfed.graph.net import Model, Net
 from beamfed.graph.types import TensorType, format_shape
 from beamfed.lite.batching import with_free_batch
 from beamfed.lite.saved import SavedModel
+
+_RESHAPES = ("Identity", "Reshape", "Squeeze", "ExpandDims")
 
 
 def as_model(saved: SavedModel, source: str, frozen: Collection[str] = ()) -> Model:
@@ -55,12 +57,26 @@ def as_model(saved: SavedModel, source: str, frozen: Collection[str] = ()) -> Mo
 def _before_softmax(result: Output) -> Output:
     """The logits of a final softmax, also behind ops that only rearrange its result."""
     value = result
-    while value.op.type in ("Identity", "Reshape", "Squeeze"):
+    while value.op.type in _RESHAPES or _changes_precision(value):
         value = value.op.inputs[0]
     is_softmax = value.op.type in ("Softmax", "LogSoftmax")
     if is_softmax and value.shape and result.shape and value.shape[-1] == result.shape[-1]:
         return value.op.inputs[0]
     return result
+
+
+def _before_sigmoid(y: Value) -> Value | None:
+    """The logits of a final sigmoid, rearranged as its result is. None if there is no sigmoid."""
+    if y.op.type == "Sigmoid":
+        return y.op.inputs[0]
+    only_moves = y.op.type in (*_RESHAPES, "StridedSlice", "GatherV2", "Transpose")
+    if (only_moves or _changes_precision(y)) and (z := _before_sigmoid(y.op.inputs[0])) is not None:
+        return copy_node(y.op, [z, *y.op.inputs[1:]])[0]
+    return None
+
+
+def _changes_precision(value: Output) -> bool:
+    return value.op.type == "Cast" and value.dtype.kind == value.op.inputs[0].dtype.kind == "f"
 
 
 def _without_scaling(function: Function) -> Function:
@@ -113,7 +129,8 @@ def as_logits(y: Value, outputs: int, source: str) -> Value:
         y = ops.reshape(y, (-1, y.shape[-1] if y.ndim > 1 else 1))
     if y.shape[-1] == 1 and outputs == 2:
         # One score for two classes: softmax([0, z]) is [1 - sigmoid(z), sigmoid(z)].
-        z = y.op.inputs[0] if y.op.type == "Sigmoid" else y
+        logit = _before_sigmoid(y)
+        z = ops.cast(y if logit is None else logit, np.float32)
         return ops.concatenate([ops.zeros_like(z), z], -1)
     if y.shape[-1] is not None and y.shape[-1] != outputs:
         need = f"{outputs} classes" if outputs > 1 else "one value to predict"

@@ -3,6 +3,7 @@ import pytest
 
 from beamfed.errors import InputError
 from beamfed.graph import ops
+from beamfed.graph.gradients import grad
 from beamfed.graph.net import Role, build_model
 from beamfed.graph.types import TensorType
 from beamfed.interop.model_files import export_model, import_model
@@ -93,10 +94,36 @@ def test_a_model_of_one_example_takes_a_batch(function, x, is_looped):
     assert any(op.type == "Scan" for op in traced.function.operations) == is_looped
 
 
-def test_one_sigmoid_score_stands_for_two_classes():
-    model = as_model(saved_from(lambda x: ops.sigmoid(x @ W[:, :1]), ROWS), "model")
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda z: ops.sigmoid(z),
+        lambda z: ops.sigmoid(ops.squeeze(z, 1)),
+        lambda z: ops.squeeze(ops.sigmoid(z), 1),
+        lambda z: ops.sigmoid(z)[:, 0],
+        lambda z: ops.sigmoid(z[:, None, None]),
+        lambda z: ops.cast(ops.sigmoid(ops.cast(z, np.float64)), np.float32),
+    ],
+    ids=["column", "vector", "squeezed", "indexed", "pixel", "cast"],
+)
+def test_one_sigmoid_score_stands_for_two_classes(score):
+    model = as_model(saved_from(lambda x: score(x @ W[:, :1]), ROWS), "model")
     found = ops.softmax(predict(model, ROWS, 2))[:, 1]
     np.testing.assert_allclose(found, 1 / (1 + np.exp(-ROWS @ W[:, 0])), rtol=1e-5)
+
+
+def test_a_softmax_is_dropped_behind_a_cast():
+    saved = saved_from(lambda x: ops.cast(ops.softmax(x @ W), np.float16), ROWS)
+    np.testing.assert_allclose(predict(as_model(saved, "model"), ROWS, 3), ROWS @ W, rtol=1e-5)
+
+
+def test_elu_has_a_slope_of_one_at_zero(tmp_path):
+    tensors = [tensor(name, np.float32, (1, 3)) for name in "xy"]
+    model = import_model(write_model(tmp_path / "model.tflite", tensors, [("ELU", (0,), (1,))]))
+    x = np.float32([[-1, 0, 1]])
+    built = build_model(model, TensorType(np.float32, (None, 3)), 3)
+    slopes = grad(lambda x: built.predict({}, x).sum())(x)
+    np.testing.assert_allclose(slopes, [[np.exp(-1), 1, 1]], rtol=1e-6)
 
 
 def test_channels_move_rather_than_being_reshaped():
