@@ -16,7 +16,7 @@ from beamfed.graph.arrays import as_array
 from beamfed.graph.core import Value
 from beamfed.graph.locations import at_user_line
 from beamfed.graph.scope import hash_text
-from beamfed.graph.types import TensorType
+from beamfed.graph.types import TensorType, format_shape
 from beamfed.records.tensors import Array
 
 Model: TypeAlias = Callable[["Net", Value], Value]
@@ -99,34 +99,47 @@ class Net:
 
 
 class _Collector(Net):
-    """Makes each weight as the model first asks for it."""
+    """Adds each weight to `built` as the model first asks for it."""
 
-    def __init__(self, outputs: int, key: Value | None, built: "BuiltModel", seed: int) -> None:
-        super().__init__(built.weights, outputs, key)
-        self._built, self._seed = built, seed
+    def __init__(self, built: "BuiltModel", seed: int, key: Value | None, unknown: Value) -> None:
+        super().__init__({}, built.outputs, key)
+        self._built, self._seed, self._unknown = built, seed, unknown
+
+    def collect(self, x: Value) -> Value:
+        output = self._built.model(self, x)
+        for name in self._updates:
+            if self._built.roles.get(name) is not Role.STATISTIC:
+                raise TypeError(
+                    f"The model updates '{name}', which is no statistic of its own. "
+                    "Declare it with net.statistic."
+                )
+        return output
 
     def _get(self, name: str, shape: Sequence[int] | None, init: Any, role: Role) -> Value:
-        if name not in self._weights:
-            if (shape is None and callable(init)) or None in (shape or ()):
-                raise TypeError(
-                    at_user_line(f"The weight '{name}' needs a known shape, not {shape}.")
-                )
-            if callable(init):
-                init = init(
-                    np.random.default_rng(hash_text(f"{self._seed}/{name}")), tuple(shape or ())
-                )
-            value = as_array(init)
-            if role is Role.TRAINABLE or value.dtype.kind == "f":
-                value = as_array(value, np.dtype(np.float32))
-            self._built.weights[name] = np.array(
-                value if shape is None else np.broadcast_to(value, shape), order="C"
-            )
+        if name not in self._built.weights:
+            self._built.weights[name] = self._first_value(name, shape, init, role)
             self._built.roles[name] = role
+        weight = self._built.weights[name]
+        if shape is not None and tuple(shape) != weight.shape:
+            raise TypeError(
+                at_user_line(
+                    f"The weight '{name}' has the shape {format_shape(weight.shape)}, and is asked "
+                    f"for again as {format_shape(tuple(shape))}. Give each layer its own name."
+                )
+            )
         # A stand-in of no size, so that tracing neither copies the weight nor folds it.
-        weight = self._weights[name]
         return ops.zeros(weight.shape, weight.dtype) + ops.cast(self._unknown, weight.dtype)
 
-    _unknown: Value
+    def _first_value(self, name: str, shape: Sequence[int] | None, init: Any, role: Role) -> Array:
+        if (shape is None and callable(init)) or None in (shape or ()):
+            raise TypeError(at_user_line(f"The weight '{name}' needs a known shape, not {shape}."))
+        if callable(init):
+            rng = np.random.default_rng(hash_text(f"{self._seed}/{name}"))
+            init = init(rng, tuple(shape or ()))
+        value = as_array(init)
+        if role is Role.TRAINABLE or value.dtype.kind == "f":
+            value = as_array(value, np.dtype(np.float32))
+        return np.array(value if shape is None else np.broadcast_to(value, shape), order="C")
 
 
 @dataclass(frozen=True)
@@ -160,10 +173,8 @@ def build_model(
     built = BuiltModel(model, outputs, {}, {})
 
     def collect(x: Value, key: Value, unknown: Value) -> Value:
-        for net in (_Collector(outputs, k, built, seed) for k in (key, None)):
-            net._unknown = unknown
-            output = model(net, x)
-        return output
+        _Collector(built, seed, key, unknown).collect(x)
+        return _Collector(built, seed, None, unknown).collect(x)
 
     tracing.trace(collect, input_type, TensorType(np.uint64), TensorType(np.float32))
     for pattern in freeze:
