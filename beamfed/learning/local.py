@@ -79,6 +79,8 @@ class LocalTraining:
     def _trained(
         self, weights: Weights, start: Weights, statistics: Weights, finished: Value, rows: Rows
     ) -> Any:
+        rows = self.task.packed(rows)
+
         def step(carry: Any, batch: Any) -> Any:
             def objective(own: Weights) -> tuple[Value, Any]:
                 now = {**weights, **carry["statistics"], **own}
@@ -103,7 +105,7 @@ class LocalTraining:
             if not self.batch_size:
                 return rows.batch(_ALL_ROWS).reduce(carry, step)
             order = ops.fold_in(ops.random_key("shuffle"), index)
-            return rows.shuffle(order).batch(self.batch_size).reduce(carry, step)
+            return rows.shuffle(order).batch(min(self.batch_size, _ALL_ROWS)).reduce(carry, step)
 
         carry = {
             "weights": start,

@@ -16,7 +16,7 @@ from beamfed.errors import InputError, import_extra
 _AGREEMENT = 5e-3  # of two grids; the error falls with the grid's square, to a fifteenth of this
 _MOST_GRIDS = 7
 _LEAST_NOISE = 0.1  # below it the losses overflow, and the bound takes no credit for sampling
-_MOST_NOISE = 1e6
+MOST_NOISE = 1e6  # and under its inverse there is as good as none
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,11 @@ def noise_for(
     low = high = 1.0
     while excess(high) > 0:
         low, high = high, 2 * high
-        if high > _MOST_NOISE:
+        if high > MOST_NOISE:
             raise InputError(f"No amount of noise gives epsilon {epsilon:g}. Raise --epsilon.")
     while excess(low) <= 0:
+        if low < 1 / MOST_NOISE:
+            return low
         low, high = low / 2, low
     root = import_extra("scipy.optimize", "privacy").brentq(excess, low, high, rtol=2e-4)
     # Few digits, so that a run's noise does not hang on the last bits of the accountant.
@@ -72,7 +74,7 @@ def _epsilon(phases: tuple[Phase, ...], delta: float) -> float:
     if not phases:
         return 0.0
     least = min(phase.noise_multiplier for phase in phases)
-    if least == 0:
+    if least < 0.5 / MOST_NOISE:
         return math.inf
     library = import_extra("dp_accounting", "privacy")
     # Without sampling, Gaussian rounds compose to one Gaussian, whose epsilon is exact.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from beamfed.errors import InputError
+from beamfed.privacy.accounting import MOST_NOISE
 from beamfed.privacy.checks import check_not_negative, check_positive
 
 
@@ -36,6 +37,8 @@ class Privacy:
             check_positive("--epsilon", self.epsilon)
         if self.noise_multiplier is not None:
             check_not_negative("--noise-multiplier", self.noise_multiplier)
+            if self.noise_multiplier and not 1 / MOST_NOISE <= self.noise_multiplier <= MOST_NOISE:
+                raise InputError("--noise-multiplier must be 0, or from 1e-6 to 1e6. Try 1.")
         if self.clip is not None:
             check_positive("The clip", self.clip)
         if self.delta is not None and not 0 < self.delta < 1:

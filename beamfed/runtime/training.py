@@ -16,6 +16,7 @@ from beamfed.graph import tracing
 from beamfed.learning.algorithm import Algorithm, Noising, Program
 from beamfed.learning.features import Declared, Features, fit_features
 from beamfed.lite.saved import save_npz
+from beamfed.privacy.checks import check_count
 from beamfed.privacy.ledger import Ledger
 from beamfed.privacy.sampling import Poisson
 from beamfed.privacy.settings import Privacy
@@ -112,6 +113,7 @@ class Training:
     init_from: files.PathLike | None
 
     def __post_init__(self) -> None:
+        check_count("--rounds", self.rounds, 1)
         if not hasattr(self.algorithm, "bind"):
             raise InputError(
                 f"train takes an algorithm, such as bf.fedavg(model), not {self.algorithm!r}."
@@ -266,5 +268,5 @@ def _stop_if_diverged(commits: Sequence[Commit]) -> None:
     ):
         raise JobError(
             f"Every client's update was non-finite for {len(recent)} rounds, up to round "
-            f"{commits[-1].round}. Try a lower --client-lr, in a new --out."
+            f"{commits[-1].round}. Try a lower --client-lr or --server-lr, in a new --out."
         )

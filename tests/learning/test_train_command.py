@@ -109,6 +109,7 @@ def test_flags_make_the_algorithm_that_python_would(flags, expected):
         ("--scale age=3", "COL=MEAN:STD"),
         ("--delta 1e-6", "--delta is for a private run"),
         ("--epsilon 1 --noise-multiplier 1", "one of --epsilon and --noise-multiplier"),
+        ("--epsilon 1 --rounds 0 --explain", "--rounds must be"),
         ("--epsilon 0", "--epsilon must be"),
         ("--epsilon 1 --delta 1", "between 0 and 1"),
         ("--noise-multiplier -1", "--noise-multiplier must be"),

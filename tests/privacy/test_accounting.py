@@ -43,6 +43,10 @@ def test_the_noise_for_a_budget_is_just_enough(epsilon):
     assert epsilon_of([Phase(noise * 0.998, 0.05, 40)], 1e-6) > epsilon
 
 
+def test_the_search_for_noise_ends_when_any_would_do():
+    assert 0 < noise_for(1e300, 1e-5) < 1e-5
+
+
 def test_a_carried_ledger_composes_and_keeps_its_caveats():
     first = open_ledger(bf.Privacy(noise_multiplier=1.2, reproducible=True), 120, 3383, 999, None)
     second = open_ledger(bf.Privacy(noise_multiplier=1.2), 120, 3383, 40, (first, 60))
