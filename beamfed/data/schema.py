@@ -1,7 +1,7 @@
 """From the surveys of all parts to one type for each column, and from tidy rows to that type."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,6 +66,7 @@ def decide(surveys: Sequence[Survey], request: Request) -> Schema:
             dtype = _FLOAT if kind == "date" else _dtype(seen, readings, rows)
             dtype, shape = _conform(name, dtype, seen, rows, request)
             size += rows * dtype.itemsize * math.prod(shape)
+            notes += _overruled(name, seen, readings, request)
         summary = pb.ColumnSummary(as_written=is_as_written(name, request))
         columns[name] = Column(name, dtype, shape, kind == "date" and dtype != STRING, summary)
         for (part, own), reading in zip(owners.items(), readings, strict=True):
@@ -214,6 +215,21 @@ def _reading(
         f"{survey.name}, {evidence.disputes[option]} is ambiguous: nothing shows whether column "
         f"{name!r} {_HOW_TO_SETTLE[option]}"
     )
+
+
+def _overruled(
+    name: str, seen: _Seen, readings: Sequence[str | None], request: Request
+) -> Iterator[str]:
+    """A note for each part where some cells overrule the user on how the others are read."""
+    for (survey, evidence), reading in zip(seen, readings, strict=True):
+        for option, pair in RIVALS.items():
+            said = getattr(request.settings, option)
+            if said and reading in pair and evidence.fits[said].misses and is_needed(name, request):
+                yield (
+                    f"Column {name!r} is read with --{option.replace('_', '-')} {reading} and not "
+                    f"{said} because of {survey.name}, {evidence.fits[said].first_miss}. "
+                    "If that cell is the mistake, mend it."
+                )
 
 
 def _has_gaps(seen: _Seen, rows: int) -> bool:

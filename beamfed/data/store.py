@@ -155,7 +155,10 @@ class Store:
         self, positions: Sequence[int] | Array
     ) -> Iterator[tuple[pb.Shard, list[tuple[int, ...]]]]:
         """The index entries of each run of positions that lie in one shard."""
-        wanted = np.asarray(positions, np.int64)
+        given = np.asarray(positions)
+        if given.size and given.dtype.kind not in "iu":  # a mask would be read as clients 0 and 1
+            raise TypeError(f"Clients are chosen by their whole numbers, not by {given.dtype}.")
+        wanted = given.astype(np.int64)
         if wanted.size and not 0 <= wanted.min() <= wanted.max() < self.clients:
             raise IndexError(f"The store's clients are numbered 0 to {self.clients - 1}.")
         shards = np.searchsorted(self._starts, wanted, side="right") - 1

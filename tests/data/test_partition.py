@@ -224,3 +224,27 @@ def test_a_store_is_rebuilt_for_other_clients_or_a_label_with_gaps(partition, ca
         "1": [{"y": 1}, {"y": 0}],
         "1.0": [{"y": None}],
     }
+
+
+@pytest.mark.parametrize("positions", [[False, True], [0.9]])
+def test_a_mask_or_a_fraction_is_not_taken_for_a_clients_number(positions, tmp_path):
+    store = load({"id": ["a", "b"], "x": [1, 2]}, client="id").partition(tmp_path / "store")
+    with pytest.raises(TypeError, match="whole numbers"):
+        store.read(positions)
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "warning"),
+    [
+        (["1.150", '"1,5"'], {"decimal": "."}, "--decimal , and not . because of"),
+        (["01/02/2024", "01/25/2024"], {"date_order": "dmy"}, "--date-order mdy and not dmy"),
+        (["1.150", "1.5"], {"decimal": "."}, None),
+        (["1", "2"], {"decimal": ","}, None),
+        (["2024-01-02", "2024-01-03"], {"date_order": "mdy"}, None),
+    ],
+)
+def test_a_cell_that_overrules_a_flag_is_named(cells, options, warning, tmp_path):
+    (tmp_path / "rows.csv").write_text("id,x\n" + "".join(f"a,{cell}\n" for cell in cells))
+    store = load(tmp_path / "rows.csv", client="id", **options).partition(tmp_path / "store")
+    assert len(store.manifest.notes) == bool(warning)
+    assert all(warning in note and "line 3" in note for note in store.manifest.notes)
