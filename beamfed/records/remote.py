@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from beamfed.errors import InputError, import_extra
+from beamfed.records.late import import_beam
 
 _lock = threading.Lock()
 _systems: dict[str, tuple[object, "FileSystem"]] = {}
@@ -152,16 +153,17 @@ def system_of(path: str) -> Iterator[FileSystem]:
 
 
 def _system(path: str) -> FileSystem:
-    from apache_beam.options.pipeline_options import PipelineOptions
-    from apache_beam.options.value_provider import RuntimeValueProvider
-
+    beam = import_beam().options
+    options_type = beam.pipeline_options.PipelineOptions
     scheme = path.partition("://")[0]
-    options = _beam_files()._pipeline_options or RuntimeValueProvider.runtime_options
+    options = (
+        _beam_files()._pipeline_options or beam.value_provider.RuntimeValueProvider.runtime_options
+    )
     setup = options, os.getenv("AWS_ENDPOINT_URL"), os.getenv("STORAGE_EMULATOR_HOST"), os.getpid()
     with _lock:
         if scheme not in _systems or _systems[scheme][0] != setup:
-            if not isinstance(options, PipelineOptions):
-                options = PipelineOptions.from_dictionary(options or {})
+            if not isinstance(options, options_type):
+                options = options_type.from_dictionary(options or {})
             kind = {"s3": _S3, "gs": _CloudStorage}.get(scheme, FileSystem)
             if kind is FileSystem:
                 _check_known(path)
@@ -182,6 +184,4 @@ def _split(path: str) -> tuple[str, str]:
 
 
 def _beam_files() -> Any:
-    from apache_beam.io.filesystems import FileSystems
-
-    return FileSystems
+    return import_beam().io.filesystems.FileSystems

@@ -43,11 +43,8 @@ def describe(error: BaseException) -> str:
 def explain(error: Exception) -> BaseException:
     """The driver's error for a pipeline that failed with this one."""
     text = str(error)
-    cause: BaseException | None = error
-    while isinstance(cause, Exception):
-        cause = cause.__cause__ or cause.__context__
-    if cause is not None and text.startswith(type(cause).__name__):
-        return cause  # an interrupt or exit, which Beam took for a failure of the running step
+    if text.startswith("KeyboardInterrupt"):
+        return KeyboardInterrupt()  # Beam took it for a failure of the running step
     if found := _ENVELOPE.search(text):
         message = bytes.fromhex(found[2]).decode()
         return InputError(message) if found[1] == "input" else JobError(message)

@@ -1,14 +1,14 @@
 """Beam's flags, checked. Beam itself only warns of one that it does not know."""
 
 import argparse
-import contextlib
 import difflib
-import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from beamfed.errors import InputError, suggest
+from beamfed.records.late import host_logging_kept as host_logging_kept
+from beamfed.records.late import import_beam as import_beam
 
 STALL_FLAG = "--stall_timeout"  # beamfed's own, given among Beam's
 
@@ -16,25 +16,6 @@ STALL_FLAG = "--stall_timeout"  # beamfed's own, given among Beam's
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"In Beam's flags: {message}.")
-
-
-@contextlib.contextmanager
-def host_logging_kept() -> Iterator[None]:
-    """Stops Beam from configuring the root logger, which it does only if that has no handler."""
-    placeholder = logging.NullHandler()
-    logging.root.addHandler(placeholder)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(placeholder)
-
-
-def import_beam() -> Any:
-    """Beam takes over a second to import and logs as it does, so it is imported late."""
-    with host_logging_kept():
-        import apache_beam
-
-    return apache_beam
 
 
 def split_stall_timeout(flags: Sequence[str]) -> tuple[float | None, list[str]]:

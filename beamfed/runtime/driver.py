@@ -84,9 +84,10 @@ def drive(directory: RunDirectory, plan: RunPlan, execution: Execution) -> None:
     target = max(execution.rounds, committed)  # rounds lost to damage are computed again
     if execution.progress:
         execution.progress.start(len(commits), plan.notes)
-    log = _Log(directory, commits, execution.progress)
+    log = _Log(directory, commits, execution.progress if len(commits) < execution.rounds else None)
     if len(commits) < target:
         _check_reach(directory, plan, runner)
+        directory.prune_states(len(commits))  # the last driver may have died of a full disk
         directory.history.cut(commits)
         jobs = RoundJobs(runner, _stages(directory, plan, computations, execution.threads))
         per_job = execution.rounds_per_job or runner.rounds_per_job

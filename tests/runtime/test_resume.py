@@ -124,6 +124,20 @@ def test_a_damaged_last_round_is_computed_again(run, goes_on, caplog, name, dama
     goes_on()
 
 
+def test_a_finished_run_is_repaired_whatever_rounds_is_asked_for(trained, run, again):
+    cut_short(run / "states" / "round-000006.tfrecord")
+    assert outcome(again(rounds=2).json) == outcome(bf.open_run(trained / "6").summary())
+
+
+def test_a_private_round_is_computed_again_with_the_same_noise(cli, tmp_path):
+    store = bf.load("digits").partition(tmp_path / "store").path
+    command = ["train", store, "--model", "linear", "--out", tmp_path / "run", "--rounds", 2]
+    command += ["--noise-multiplier", 1, "--clip", 1, "--eval-every", 0, "--json"]
+    expected = outcome(cli(*command).json)
+    cut_short(tmp_path / "run" / "states" / "round-000002.tfrecord")
+    assert outcome(cli(*command).json) == expected
+
+
 def test_a_run_with_no_sound_state_keeps_its_history(run, again):
     for number in (4, 5, 6):
         cut_short(run / "states" / f"round-00000{number}.tfrecord")
