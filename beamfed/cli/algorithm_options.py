@@ -21,8 +21,8 @@ def _number(help: str, metavar: str = "X", type: type = float) -> dict[str, Any]
 _OPTIONS: dict[str, dict[str, Any]] = {
     "--model": {
         "metavar": "NAME",
-        "help": "linear, mlp, cnn, lstm, a .tflite or .onnx file, or module:function.  "
-        "[default: mlp]",
+        "help": "linear, mlp, cnn, lstm, a .tflite or .onnx file, or module:function for a "
+        "function of (net, x).  [default: mlp]",
     },
     "--freeze": {
         "multiple": True,

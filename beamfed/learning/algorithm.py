@@ -26,7 +26,7 @@ class Program:
     # Arrays, so that the weights never enter the plan. It has the fields "weights" and "round".
     state: dict[str, Any]
     computations: Mapping[str, Computation]  # "next", "evaluate", "predict" and any others
-    clip: str = ""  # in words, for a private run's statement
+    clip: str = ""  # in words; a private run is refused without one
 
 
 class Algorithm(Protocol):

@@ -1,5 +1,6 @@
 """Federated averaging, written with the public intrinsics, and its named variants."""
 
+import inspect
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -50,8 +51,7 @@ class FedAvg:
         check_share("--dropout", self.dropout)
         if self.weighting not in (None, "examples", "uniform"):
             raise InputError(f"The weighting is 'examples' or 'uniform', not {self.weighting!r}.")
-        if not callable(self.model):
-            raise InputError(f"A model is a function of (net, x), not {self.model!r}.")
+        _check_model(self.model)
         for optimizer in (self.client, self.server):
             if not (hasattr(optimizer, "init") and hasattr(optimizer, "step")):
                 raise InputError(f"Expected an optimizer such as bf.sgd(0.1), not {optimizer!r}.")
@@ -123,6 +123,16 @@ class FedAvg:
             "aggregators": aggregators,
             "round": state["round"] + 1,
         }
+
+
+def _check_model(model: Any) -> None:
+    try:
+        inspect.signature(model).bind("net", "x")
+    except (TypeError, ValueError):
+        raise InputError(
+            f"A model is a function of (net, x), and {getattr(model, '__name__', model)!r} is not. "
+            "One is: def model(net, x): return net.dense(x, net.outputs)"
+        ) from None
 
 
 def _drifted(state: Any, drift: Weights) -> Any:

@@ -68,4 +68,5 @@ def secret_uniforms(scope: Scope, purpose: str, count: int) -> Array:
         )
     stream = hashlib.shake_256(scope.secret() + f"/{scope.round}/{purpose}".encode())
     words = np.frombuffer(stream.digest(8 * count), "<u8")
-    return np.ldexp((words >> np.uint64(12)).astype(np.float64) + 0.5, -52)
+    uniforms: Array = ((words >> np.uint64(12)) + 0.5) * 2.0**-52
+    return uniforms

@@ -14,8 +14,8 @@ def statement(ledger: Ledger, rounds: int, clip: str) -> str:
     else:
         headline = (
             f"After {rounds:,} rounds, the model is ({_rounded_up(epsilon)}, {ledger.delta:g})-"
-            "differentially private with respect to adding or removing one client, with all of "
-            "its rows. `beamfed inspect` gives epsilon for the rounds that are committed now."
+            "differentially private with respect to adding or removing one training client, with "
+            "all of its rows. `beamfed inspect` gives epsilon for the rounds committed by now."
         )
     if "reproducible" in ledger.caveats:
         headline = (
@@ -54,7 +54,11 @@ def statement(ledger: Ledger, rounds: int, clip: str) -> str:
         "have no noise, and they show each cohort's size.",
         "The rest of the run's folder, which may hold a copy of the data, and holds the secret "
         "key. Share an exported model, never the folder.",
-        "The number of clients, and the columns' names, kinds and shapes: all taken as known.",
+        "The number of clients, and which are held out, which follows from the list of their ids. "
+        "With --test or --eval-every 0, none is.",
+        "The columns' names, kinds and shapes, and how numbers and dates are written. They are "
+        "inferred from all the rows unless --kind, --decimal and --date-order fix them.",
+        "The model's first weights, if they are pretrained, and the data that made them.",
         "Other runs on the same clients, such as those that chose this one's settings.",
         "A person who is several clients, as after --split-into.",
         "Attacks on the floating-point form of the noise, and anyone who sees the server at work.",

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from beamfed.data.names import fold
+from beamfed.data.origin import saved_settings
+from beamfed.data.store import Store
 from beamfed.errors import InputError
 from beamfed.privacy.ledger import Ledger, open_ledger
 from beamfed.privacy.secret import KeyFile
@@ -37,6 +40,28 @@ class PrivateRun:
     def write_statement(self, rounds: int) -> None:
         text = statement(self.ledger, rounds, self.clip)
         files.write_atomic(self.directory.file(STATEMENT_FILE), text.encode())
+
+
+def unit_of(store: Store) -> str:
+    """What one client is, as the flag that said so."""
+    settings = saved_settings(store)
+    if settings.get("split_into"):
+        return f"--split-into {settings['split_into']}"
+    if settings.get("client_per_file"):
+        return "--client-per-file"
+    return (
+        f"--client {fold(settings['client'])}" if settings.get("client") else "the data's own ids"
+    )
+
+
+def check_unit(store: Store, earlier: Run) -> None:
+    """Epsilons for a person and for a site, say, do not add up to one for either."""
+    before, now = earlier._notes.get("unit"), unit_of(store)
+    if "privacy" in earlier._notes and before != now:
+        raise InputError(
+            f"{earlier.path} protects the clients of {before}, and this run those of {now}, so "
+            "its ledger cannot carry over. Name the clients as it did."
+        )
 
 
 def new_ledger(

@@ -27,7 +27,7 @@ from beamfed.runtime.cohorts import StoreCohort
 from beamfed.runtime.directory import Commit, RunDirectory, is_run
 from beamfed.runtime.driver import Execution, Progress, RunPlan, drive
 from beamfed.runtime.inheritance import inherited_features, inherited_state, partition_like
-from beamfed.runtime.private import PrivateRun, new_ledger, resumed_ledger
+from beamfed.runtime.private import PrivateRun, check_unit, new_ledger, resumed_ledger, unit_of
 from beamfed.runtime.process import cohort_size
 from beamfed.runtime.run import Run
 
@@ -145,6 +145,8 @@ class Training:
                 ledger = self._new_ledger(self.privacy, store, size, len(population))
             noising = Noising(ledger.noise_multiplier, size, self.privacy.clip)
         program = self.algorithm.bind(features, self.seed, noising)
+        if noising and not program.clip:
+            raise InputError("This algorithm has no private form. Leave out the privacy settings.")
         inherited = (notes or self._earlier._notes) if self.init_from else {"public": True}
         sampler = Poisson(ledger.sampling_rate) if ledger else Uniform(size)
         plan = RunPlan(
@@ -153,6 +155,7 @@ class Training:
                 "data": self.data.name,
                 "client": self.data.client,
                 "clients": len(population),
+                "unit": unit_of(store),
                 "public": store.manifest.public and inherited.get("public", False),
                 "features": features.to_json(),
                 "inferred": features.describe(),
@@ -177,6 +180,8 @@ class Training:
         if store.manifest.public:
             privacy = dataclasses.replace(privacy, public_statistics=True)
         earlier = None if self.init_from is None else self._earlier
+        if earlier:
+            check_unit(store, earlier)
         return new_ledger(privacy, cohort, population, self.rounds, earlier)
 
     def _initial_state(self, program: Program) -> Sequence[Any]:
@@ -216,6 +221,8 @@ class Training:
         """The training clients, and the test cohort."""
         population = Population.of(store.clients)
         if not self.evaluated:
+            if self.test is not None:
+                _log.warning("--eval-every 0 turns evaluation off, so --test is not used.")
             return population, None
         if self.test is None:
             population, testers = hold_out(store.clients)

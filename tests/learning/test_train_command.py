@@ -103,6 +103,7 @@ def test_flags_make_the_algorithm_that_python_would(flags, expected):
         ("--algorithm fedsgd --epochs 2", "--epochs does not apply"),
         ("--algorithm kmeans --clusters 2", "--model does not apply"),
         ("--model lstn", "Did you mean lstm?"),
+        ("--model math:sqrt", "A model is a function of (net, x)"),
         ("--freeze output", "no weight to train"),
         ("--cohort 11", "population of 10 clients"),
         ("--aggregator math:pi", "is not an aggregator"),

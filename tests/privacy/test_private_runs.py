@@ -127,6 +127,24 @@ def test_starting_from_a_run_without_privacy_must_be_declared(train, tmp_path):
     assert "run without privacy" in exposed and "label names" in exposed
 
 
+def test_a_ledger_does_not_carry_over_to_another_kind_of_client(train, tmp_path):
+    assert train(f"{DECLARED} --noise-multiplier 1").status == 0
+    result = train(f"--init-from {tmp_path / 'run'} --noise-multiplier 1 --split-into 5", "next")
+    assert "clients of --client user, and this run those of --split-into 5" in result.err
+
+
+def test_an_algorithm_that_ignores_privacy_is_refused(store, tmp_path):
+    class Careless:
+        labelled = True
+
+        def bind(self, features, seed, noising):
+            return bf.fedavg(bf.models.linear()).bind(features, seed)
+
+    privacy = bf.Privacy(noise_multiplier=1, public_statistics=True)
+    with pytest.raises(bf.InputError, match="no private form"):
+        bf.train(Careless(), bf.load(store), privacy=privacy, out=tmp_path)
+
+
 def test_a_lost_key_is_never_drawn_again(train, tmp_path):
     flags = f"{DECLARED} --noise-multiplier 1"
     assert train(flags).status == 0
