@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     epilog=example(
         "beamfed train visits.csv --client user_id --label bought --out runs/visits",
         "beamfed train digits --algorithm fedadam --top-k 0.1 --out runs/adam",
-        "beamfed train synthetic:clients=2000 --model linear --cohort 200 --epsilon 3",
+        "beamfed train digits --model linear --epsilon 8 --out runs/private",
     ),
 )
 @click.argument("data", nargs=-1, required=True)
