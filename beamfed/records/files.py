@@ -70,7 +70,7 @@ def open_read(path: str) -> IO[bytes]:
 def open_ranges(path: str) -> Iterator[Callable[[int, int], bytes]]:
     """Yields `read(length, offset)`, which gives fewer bytes only at the end of the file."""
     if is_remote(path):
-        yield functools.partial(_read_range, path, size(path))
+        yield functools.partial(_read_range, path)
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -147,11 +147,11 @@ def delete_tree(folder: str) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _read_range(path: str, end: int, length: int, offset: int) -> bytes:
-    if (length := min(length, end - offset)) <= 0:
-        return b""
-    with system_of(path) as system:
-        return system.read(path, length, offset)
+def _read_range(path: str, length: int, offset: int) -> bytes:
+    with contextlib.suppress(EOFError), system_of(path) as system:
+        if length > 0:
+            return system.read(path, length, offset)
+    return b""
 
 
 class _RemoteReader(io.RawIOBase):
@@ -177,6 +177,6 @@ class _RemoteReader(io.RawIOBase):
         return len(found)
 
     def _take(self, length: int) -> bytes:
-        found = _read_range(self.name, self._size, length, self._position)
+        found = _read_range(self.name, min(length, self._size - self._position), self._position)
         self._position += len(found)
         return found

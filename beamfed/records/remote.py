@@ -134,7 +134,7 @@ class _CloudStorage(FileSystem):
 
 @contextlib.contextmanager
 def system_of(path: str) -> Iterator[FileSystem]:
-    """The path's file system. Its clients' errors leave the block as `OSError`s."""
+    """The path's file system. Its clients' errors leave as Python's own."""
     try:
         yield _system(path)
     except InputError:
@@ -148,6 +148,8 @@ def system_of(path: str) -> Iterator[FileSystem]:
         )
         if isinstance(error, FileNotFoundError) or status == 404:
             raise FileNotFoundError(errno.ENOENT, "No such file or bucket", path) from error
+        if status == 416:  # a range that starts past the end
+            raise EOFError(path) from error
         denied = status in (401, 403) or "Credentials" in type(error).__name__
         raise OSError(errno.EACCES if denied else errno.EIO, str(error), path) from error
 

@@ -10,7 +10,7 @@ ISOLATED_PYTEST := tests/runners/isolated.sh $(BIN)/python -m pytest --timeout 1
 test-servers: test-job-server test-flink test-prism test-s3
 
 test-job-server: $(VENV)/.dev
-	BEAMFED_TEST_PROCESSES=1 $(ISOLATED_PYTEST) tests/runners/test_portable.py -k WorkerProcesses
+	BEAMFED_TEST_PROCESSES=1 $(ISOLATED_PYTEST) tests/runners -k "WorkerProcesses or was_staged"
 
 test-flink: $(VENV)/.dev
 	@if test -s $(FLINK_CLASSPATH) || tests/runners/get_flink.sh $(BEAM_VERSION) $(FLINK_CLASSPATH); then \

@@ -61,7 +61,9 @@ def staged(cloud, job):
     }
 
 
-def test_a_job_runs_from_what_was_staged(cloud, cli, tmp_path, monkeypatch):
+# Each job starts a process, so only `make test-job-server` has Dataflow partition the files too.
+@pytest.mark.parametrize("jobs", [2 if os.getenv("BEAMFED_TEST_PROCESSES") else 1])
+def test_a_job_runs_from_what_was_staged(jobs, cloud, cli, tmp_path, monkeypatch):
     def run_job(job):
         pipeline, files = staged(cloud, job)
         (wheel,) = files["extra_packages.txt"].decode().split()
@@ -74,9 +76,13 @@ def test_a_job_runs_from_what_was_staged(cloud, cli, tmp_path, monkeypatch):
     visits, model = write_visits(tmp_path / "visits.csv"), own_model(tmp_path, monkeypatch, "flown")
     expected = outcome(cli(*training(visits, tmp_path / "direct", model=model, rounds=2)).json)
     cloud.objects["visits.csv"] = visits.read_bytes()
+    if jobs == 1:
+        bf.load("gs://bucket/visits.csv", client="user", label="bought").partition(
+            "gs://bucket/run/data"
+        )
     command = training("gs://bucket/visits.csv", "gs://bucket/run", model=model, rounds=2)
     assert outcome(cli(*command, *cloud.flags).json) == expected
-    assert len(cloud.jobs) == 2  # one partitions, and one holds both rounds
+    assert len(cloud.jobs) == jobs  # one holds both rounds
     assert outcome(cli("inspect", "gs://bucket/run", "--json").json) == expected
     assert "run/lock" not in cloud.objects
 

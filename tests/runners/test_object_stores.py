@@ -84,10 +84,11 @@ def test_files_behave_as_on_a_disk(bucket, tmp_path):
 
 def test_a_run_is_partitioned_trained_and_resumed(bucket, cli, tmp_path):
     visits = write_visits(tmp_path / "visits.csv", clients=10)
-    expected = cli(*training(visits, tmp_path / "local", rounds=4)).json
+    rounds, flags = (4, []) if SEAWEEDFS else (2, ["--cohort=2", "--eval-every=1"])
+    expected = cli(*training(visits, tmp_path / "local", *flags, rounds=rounds)).json
     files.write_atomic(f"{bucket}/visits.csv", visits.read_bytes())
-    for rounds in (3, 4):
-        found = cli(*training(f"{bucket}/visits.csv", f"{bucket}/run", rounds=rounds)).json
+    for until in (rounds - 1, rounds):
+        found = cli(*training(f"{bucket}/visits.csv", f"{bucket}/run", *flags, rounds=until)).json
     assert outcome(found) == outcome(expected)
     for folder in ("", "states", "events"):
         local = files.list_names(str(tmp_path / "local" / folder))

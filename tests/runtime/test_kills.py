@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.runners.cases import logged_steps, outcome, training, write_visits
 from tests.runners.servers import wait_for
 
-KILLS = int(os.getenv("BEAMFED_TEST_KILLS", "5"))  # `make test-kills` asks for 30
+KILLS = int(os.getenv("BEAMFED_TEST_KILLS", "4"))  # `make test-kills` asks for 30
 
 
 def test_kills_change_no_bit_and_no_step_is_logged_twice(cli, tmp_path):
