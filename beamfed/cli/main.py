@@ -14,6 +14,7 @@ import click
 
 from beamfed.cli.common import example
 from beamfed.errors import InputError, JobError
+from beamfed.records.late import leave_out_connectors
 
 # Each is the `command` of the module of that name, which imports the library only when it runs.
 COMMANDS = (
@@ -74,6 +75,9 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     _set_up_logging()
+    # A colon means a remote path or the user's own module, and either may need Beam's connectors.
+    if not any(":" in word or "runner" in word for word in sys.argv[1:]):
+        leave_out_connectors()
     status = run(sys.argv[1:])
     if status in (1, 130):
         _exit_now(status)

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import tempfile
 import threading
 import time
@@ -29,6 +30,10 @@ _CANCEL_SECONDS = 15
 # Beam ends its streams of a job's states after --job_server_timeout, however well the job is going.
 _NO_DEADLINE = 30 * 24 * 3600
 _log = logging.getLogger(__name__)
+# Beam warns that any wheel may not suit the workers' platform. beamfed's is pure Python.
+logging.getLogger("apache_beam.runners.portability.stager").addFilter(
+    lambda record: not re.search(r"beamfed-[^/]*-none-any\.whl.*binary-compatible", str(record.msg))
+)
 
 
 def submit(

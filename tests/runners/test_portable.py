@@ -24,7 +24,7 @@ def visits(tmp_path):
     return write_visits(tmp_path / "visits.csv")
 
 
-def test_the_python_job_server(cli, visits, tmp_path, monkeypatch):
+def test_the_python_job_server(cli, visits, tmp_path, monkeypatch, caplog):
     import apache_beam as beam
 
     model = own_model(tmp_path, monkeypatch, "portable")
@@ -33,6 +33,8 @@ def test_the_python_job_server(cli, visits, tmp_path, monkeypatch):
         flags = ["--rounds-per-job=2", *cluster.flags]  # a job of two rounds, and a job of one
         found = cli(*training(visits, tmp_path / "run", *flags, model=model, rounds=3))
         assert outcome(found.json) == expected
+
+        assert "binary-compatible" not in caplog.text
 
         def refuse(_):
             with reporting("Round 3"):

@@ -18,7 +18,7 @@ def test_kills_change_no_bit_and_no_step_is_logged_twice(cli, tmp_path):
     seen = json.loads(subprocess.run(list(command), stdout=subprocess.PIPE, check=True).stdout)
     assert len(seen) == KILLS and seen[0] == "partitioning"
     counts = [count for count in seen if count != "partitioning"]
-    assert counts[-1] > 0
+    assert counts[-1] > 0, seen
 
     rounds = max(map(round_of, out.glob("history/round-*"))) + 2
     survivor = cli(*training(visits, out, rounds=rounds)).json
