@@ -38,7 +38,9 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "Passes over its rows that a client makes a round.  [default: 1]", "E", int
     ),
     "--batch-size": _number("Rows a step; 0 for all of a client's.  [default: 10]", "B", int),
-    "--client-lr": _number("The clients' learning rate.  [default: 0.1; for lstm, 1]"),
+    "--client-lr": _number(
+        "The clients' rate.  [default: 0.1; lstm, 1; regression, at most 1 / inputs]"
+    ),
     "--client-momentum": _number("Starts from zero each round.  [default: 0]"),
     "--client-schedule": {"metavar": "KIND:X", "help": f"Of the rate: {_SCHEDULES}."},
     "--weight-decay": _number("At the clients.  [default: 0]"),
@@ -72,7 +74,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 algorithm_options = options(*(click.option(flag, **details) for flag, details in _OPTIONS.items()))
 
 
-def algorithm_from(arguments: dict[str, Any]) -> Any:
+def algorithm_from(arguments: dict[str, Any], usual_model: str = "mlp") -> Any:
     """Takes these options out of a command's keyword arguments."""
     from beamfed.learning import fedavg
     from beamfed.learning.kmeans import kmeans
@@ -88,13 +90,14 @@ def algorithm_from(arguments: dict[str, Any]) -> Any:
     _refuse(given, name, "clusters", *("epochs", "batch_size") * (name == "fedsgd"))
     plain = ("epochs", "batch_size", "weighting", "dropout", "freeze")
     algorithm = getattr(fedavg, name)(
-        _model(given.get("model", "mlp")),
+        _model(given.get("model", usual_model)),
         aggregators=_aggregators(given),
         **{key: given[key] for key in plain if key in given},
     )
     if not hasattr(algorithm.server, "tau"):
         _refuse(given, name, "tau")
     changes = {
+        "_automatic_rate": "client_lr" not in given,
         "client": _tuned(algorithm.client, given, "client", "weight_decay"),
         "server": _tuned(algorithm.server, given, "server", "tau"),
     }

@@ -58,7 +58,8 @@ def command(
     from beamfed.runtime.private import STATEMENT_FILE
     from beamfed.runtime.training import Training, train
 
-    algorithm = algorithm_from(given)
+    out = out or running.default_out(data)
+    algorithm = algorithm_from(given, _usual_model(out, given["init_from"]))
     given |= privacy_from(given)
     dataset = dataset_from(data, given, given["seed"])
     if given["test"] is not None:
@@ -70,13 +71,24 @@ def command(
             training = Training(algorithm, dataset, evaluated=given.pop("eval_every") > 0, **given)
             running.print_plan(lambda *where: training.prepare(*where)[0], as_json)
             return
-        out = out or running.default_out(data)
         with running.ProgressBar(given["rounds"]) as bar:
             finished = train(algorithm, dataset, out=out, progress=bar, **given)
     show_outcome(finished, out, as_json)
     if given["privacy"]:
         path = show(files.join(out, STATEMENT_FILE))
         click.echo(f"{path} says what epsilon covers, and what it does not.", err=True)
+
+
+def _usual_model(out: str, init_from: str | None) -> str:
+    """With --init-from, that run's if it is built in. A run that resumes has it already."""
+    from beamfed.learning import models
+    from beamfed.runtime.directory import is_run
+    from beamfed.runtime.run import Run
+
+    names = {repr(getattr(models, name)()): name for name in models.__all__}
+    for path in filter(is_run, [init_from, out] if init_from else []):
+        return names.get(Run(path).settings.get("model", ""), "mlp")
+    return "mlp"
 
 
 def _test_data(source: str, like: "Dataset") -> "Dataset":

@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,7 +20,8 @@ from beamfed.learning.aggregators import SecureSum
 from beamfed.learning.algorithm import Noising, Program, select
 from beamfed.learning.features import Features
 from beamfed.learning.local import LocalTraining, Penalty, Proximal
-from beamfed.learning.optimizers import Optimizer, adagrad, adam, sgd, yogi
+from beamfed.learning.objectives import Regression
+from beamfed.learning.optimizers import Optimizer, Sgd, adagrad, adam, sgd, yogi
 from beamfed.learning.private_stack import describe_clip, private_stack
 from beamfed.learning.stacking import Aggregator, Uploads, aggregate, as_aggregator
 from beamfed.learning.task import Task, Weights
@@ -35,6 +36,7 @@ class FedAvg:
 
     model: Model
     client: Optimizer
+    _automatic_rate: bool  # the clients' rate is a default, which regression may lower
     server: Optimizer
     aggregators: tuple[Aggregator, ...]
     penalty: Penalty | None
@@ -73,7 +75,12 @@ class FedAvg:
         }
         state_type = type_at_server(tracing.type_of(state))
         local = LocalTraining(
-            task, self.client, self.epochs, self.batch_size, self.penalty, self.dropout
+            task,
+            self._client_for(features),
+            self.epochs,
+            self.batch_size,
+            self.penalty,
+            self.dropout,
         )
         by_examples = self._weighs_by_examples(noising)
 
@@ -105,6 +112,18 @@ class FedAvg:
         computations = {"next": next_round, **task.computations(state_type)}
         return Program(state, computations, describe_clip(parts) if noising else "")
 
+    def _client_for(self, features: Features) -> Optimizer:
+        """Least squares diverges at a rate above 2 over the squared norm of a row."""
+        if not (self._automatic_rate and isinstance(features.objective, Regression)):
+            return self.client
+        assert isinstance(self.client, Sgd)
+        shapes = (part.type.dims for part in features.encodings)
+        inputs = sum(dims[0] or 1 if len(dims) == 1 else 1 for dims in shapes)
+        if self.client.rate * inputs <= 1:
+            return self.client
+        _log.warning("For regression on %d inputs, --client-lr is %.3g.", inputs, 1 / inputs)
+        return replace(self.client, rate=1 / inputs)
+
     def _weighs_by_examples(self, noising: Noising | None) -> bool:
         equal = noising or any(isinstance(part, SecureSum) for part in self.aggregators)
         if equal and self.weighting == "examples":
@@ -131,7 +150,8 @@ def _check_model(model: Any) -> None:
     except (TypeError, ValueError):
         raise InputError(
             f"A model is a function of (net, x), and {getattr(model, '__name__', model)!r} is not. "
-            "One is: def model(net, x): return net.dense(x, net.outputs)"
+            "Call a built-in one, as in bf.models.mlp(), or write one such as: "
+            "def model(net, x): return net.dense(x, net.outputs)"
         ) from None
 
 
@@ -166,6 +186,7 @@ def fedavg(
     Args:
       model: A function of (net, x), such as `bf.models.mlp()`.
       client: The clients' optimizer; by default `bf.sgd(0.1)`, or `bf.sgd(1.0)` for an LSTM.
+        For regression, the default rate is at most one over the number of inputs.
       server: The server's; by default `bf.sgd(1.0)`, which gives the mean of the clients' models.
       aggregators: A stack of `bf.aggregators`, or of functions of one client's update.
       penalty: A term to add to a client's loss: a function of its weights and the round's first.
@@ -176,11 +197,11 @@ def fedavg(
       freeze: Patterns of the names of weights that stay as they are.
     """
     stack = aggregators if isinstance(aggregators, Sequence) else [aggregators]
+    usual_rate = 1.0 if getattr(model, "reads_characters", False) else 0.1
     return FedAvg(
         model,
-        sgd(1.0 if getattr(model, "reads_characters", False) else 0.1)
-        if client is None
-        else client,
+        sgd(usual_rate) if client is None else client,
+        client is None,
         sgd(1.0) if server is None else server,
         tuple(map(as_aggregator, stack)),
         penalty,

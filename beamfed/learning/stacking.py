@@ -11,7 +11,7 @@ from beamfed.federated.aggregations import federated_mean, federated_sum
 from beamfed.federated.placed import federated_map
 from beamfed.graph import ops
 from beamfed.graph.core import Value
-from beamfed.graph.tree import map_structure
+from beamfed.graph.tree import align, map_structure
 
 
 @dataclass(frozen=True)
@@ -70,13 +70,18 @@ class AtClients(Aggregator):
 
     def aggregate(self, state: Any, uploads: Uploads, rest: Rest) -> Aggregated:
         def apply(update: Any, weight: Value) -> Any:
+            changed = self.function(update)
+            if align(changed, list(update)) is None:
+                raise InputError(
+                    f"An aggregator returns a dict like the update it got: {', '.join(update)}."
+                )
             # An absent client's update is zero, of which the function may well make NaN.
             return map_structure(
                 lambda old, new: ops.where(
                     weight > 0, ops.reshape(ops.cast(new, old.dtype), old.shape), 0
                 ),
                 update,
-                self.function(update),
+                changed,
             )
 
         changed = federated_map(apply, (uploads.update, uploads.weight))

@@ -57,7 +57,7 @@ def statement(ledger: Ledger, rounds: int, clip: str) -> str:
         "The number of clients, and which are held out, which follows from the list of their ids. "
         "With --test or --eval-every 0, none is.",
         "The columns' names, kinds and shapes, and how numbers and dates are written. They are "
-        "inferred from all the rows unless --kind, --decimal and --date-order fix them.",
+        "inferred from all the rows, and taken as known.",
         "The model's first weights, if they are pretrained, and the data that made them.",
         "Other runs on the same clients, such as those that chose this one's settings.",
         "A person who is several clients, as after --split-into.",

@@ -11,7 +11,7 @@ from typing import Any
 from beamfed.data.dataset import Dataset
 from beamfed.data.sampling import Everyone, Population, Uniform, hold_out
 from beamfed.data.store import Store
-from beamfed.errors import InputError, JobError
+from beamfed.errors import InputError
 from beamfed.graph import tracing
 from beamfed.learning.algorithm import Algorithm, Noising, Program
 from beamfed.learning.features import Declared, Features, fit_features
@@ -22,16 +22,16 @@ from beamfed.privacy.sampling import Poisson
 from beamfed.privacy.settings import Privacy
 from beamfed.records import files
 from beamfed.runners import Runner
+from beamfed.runtime import health
 from beamfed.runtime.claim import claimed
 from beamfed.runtime.cohorts import StoreCohort
-from beamfed.runtime.directory import Commit, RunDirectory, is_run
+from beamfed.runtime.directory import RunDirectory, is_run
 from beamfed.runtime.driver import Execution, Progress, RunPlan, drive
 from beamfed.runtime.inheritance import inherited_features, inherited_state, partition_like
 from beamfed.runtime.private import PrivateRun, check_unit, new_ledger, resumed_ledger, unit_of
 from beamfed.runtime.process import cohort_size
 from beamfed.runtime.run import Run
 
-_ROUNDS_OF_DIVERGENCE = 3
 _log = logging.getLogger(__name__)
 
 
@@ -84,6 +84,8 @@ def train(
         backend=backend,
         init_from=init_from,
     )
+    if init_from is not None and files.absolute(init_from) == files.absolute(out):
+        raise InputError("--init-from starts a new run, so --out must be another folder.")
     with claimed(out) as directory:
         plan, private = training.prepare(directory, runner)
         drive(directory, plan, execution)
@@ -91,6 +93,8 @@ def train(
         save_npz(run.saved_model(), directory.file("model.npz"))
         if private:
             private.write_statement(run.round)
+    if algorithm.labelled:
+        health.warn_if_diverging(run.history)
     return run
 
 
@@ -134,6 +138,7 @@ class Training:
         begun = is_run(directory.path) and Run(directory.path).round
         saved, notes = directory.read_manifest() if begun else ({}, {})
         store, features = self._partition(directory, runner, notes)
+        health.warn_of_other_labels(features, store, "The data")
         population, test = self._split(store, features, directory, runner)
         size = cohort_size(self.cohort, len(population), store.clients - len(population))
         settings = self._settings(store, test, features, size)
@@ -169,7 +174,7 @@ class Training:
             backend=self.backend,
         )
         if ledger is None:
-            return dataclasses.replace(plan, check=_stop_if_diverged), None
+            return dataclasses.replace(plan, check=health.stop_if_diverged), None
         # It has no check: to stop a run because of its data would reveal something of the data.
         private = PrivateRun(directory, ledger, program.clip)
         seed = self.seed if self.privacy and self.privacy.reproducible else None
@@ -232,6 +237,7 @@ class Training:
             folder = directory.file("test-data")
             store = self.test.partition(folder, runner=runner, like=store.columns)
             testers = Population.of(store.clients)
+            health.warn_of_other_labels(features, store, "The test data")
         return population, StoreCohort.of(store, features.data_type, testers, Everyone())
 
     def _settings(
@@ -245,7 +251,7 @@ class Training:
             "labels": list(map(str, self.labels)),
             "scales": scales or None,
             "algorithm": type(self.algorithm).__name__.lower(),
-            **{name: _described(value) for name, value in vars(self.algorithm).items()},
+            **{k: _described(v) for k, v in vars(self.algorithm).items() if not k.startswith("_")},
             "privacy": self.privacy and self.privacy.to_json(),
             "cohort": cohort,
             "seed": self.seed,
@@ -266,14 +272,3 @@ def _described(setting: Any) -> Any:
     if isinstance(setting, bool | int | float | str | None):
         return setting
     return getattr(setting, "__qualname__", None) or re.sub(r" at 0x\w+", "", repr(setting))
-
-
-def _stop_if_diverged(commits: Sequence[Commit]) -> None:
-    recent = [commit.metrics for commit in commits[-_ROUNDS_OF_DIVERGENCE:]]
-    if len(recent) == _ROUNDS_OF_DIVERGENCE and all(
-        metrics["train/dropped"] and not metrics["train/examples"] for metrics in recent
-    ):
-        raise JobError(
-            f"Every client's update was non-finite for {len(recent)} rounds, up to round "
-            f"{commits[-1].round}. Try a lower --client-lr or --server-lr, in a new --out."
-        )

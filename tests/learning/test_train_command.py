@@ -107,6 +107,7 @@ def test_flags_make_the_algorithm_that_python_would(flags, expected):
         ("--freeze output", "no weight to train"),
         ("--cohort 11", "population of 10 clients"),
         ("--aggregator math:pi", "is not an aggregator"),
+        ("--aggregator builtins:len", "returns a dict like the update"),
         ("--scale age=3", "COL=MEAN:STD"),
         ("--delta 1e-6", "--delta is for a private run"),
         ("--epsilon 1 --noise-multiplier 1", "one of --epsilon and --noise-multiplier"),
@@ -139,6 +140,19 @@ def test_a_run_whose_every_client_diverges_stops_with_advice(train, tmp_path):
     assert all(np.isfinite(weight).all() for weight in run.weights.values())
 
 
+def test_regression_on_a_wide_table_is_stable_by_default_and_divergence_is_told(tmp_path, caplog):
+    rng = np.random.default_rng(0)
+    shared = rng.normal(size=300)
+    rows = {f"c{i}": shared + 0.1 * rng.normal(size=300) for i in range(40)}
+    rows |= {"y": 10 * shared, "user": np.arange(300) % 3}
+    data = bf.load(bf.load(rows, client="user", label="y").partition(tmp_path / "store"))
+    run = bf.train(bf.fedavg(bf.models.linear()), data, rounds=1, out=tmp_path / "a")
+    assert run.history[-1]["test/rmse"] < 2
+    assert "diverged" not in caplog.text
+    bf.train(bf.fedavg(bf.models.linear(), client=bf.sgd(0.2)), data, rounds=1, out=tmp_path / "b")
+    assert "Training diverged" in caplog.text
+
+
 def test_a_users_model_and_aggregator(train, tmp_path):
     (tmp_path / "own_parts.py").write_text(
         "def model(net, x):\n    return net.dense(x, net.outputs, name='own', init=0.5)\n"
@@ -161,7 +175,7 @@ def test_test_files_need_no_client_column(train, tmp_path):
     assert scores[0] == pytest.approx(scores[1])
 
 
-def test_init_from_keeps_the_state_and_features_on_new_data(train, tmp_path):
+def test_init_from_keeps_the_state_and_features_on_new_data(train, cli, store, tmp_path):
     train("--algorithm fedavgm --rounds 2", "monday")
     monday = bf.open_run(tmp_path / "monday")
     weights, velocity = monday.weights, monday.state["optimizer"]
@@ -174,11 +188,14 @@ def test_init_from_keeps_the_state_and_features_on_new_data(train, tmp_path):
         assert_allclose(weight, weights[name] - 0.9 * velocity[name], 1e-5, 1e-7)
 
     other = f"--init-from {monday.path} --client-lr 0"
-    assert train(f"{other} --algorithm fedadam", "adam").status == 0
+    unnamed = (*other.split(), "--algorithm", "fedadam", "--rounds", 1, "--out", tmp_path / "adam")
+    assert cli("train", store, *unnamed).status == 0
     np.testing.assert_equal(bf.open_run(tmp_path / "adam").weights, weights)
     assert "Give that run's model: linear" in train(f"{other} --model mlp", "mlp").err
     assert "predicts 'bought', not 'kind'" in train(f"{other} --label kind", "kind").err
     assert "--client COL" in train(other, "anonymous", later).err
+
+    assert "must be another folder" in train(other, "monday").err
 
     shutil.rmtree(monday.path)
     assert train(f"{flags} --rounds 2", "tuesday", later).json["round"] == 2

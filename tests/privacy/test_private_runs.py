@@ -145,6 +145,11 @@ def test_an_algorithm_that_ignores_privacy_is_refused(store, tmp_path):
         bf.train(Careless(), bf.load(store), privacy=privacy, out=tmp_path)
 
 
+def test_misspelt_labels_are_told_on_the_terminal(train, caplog):
+    assert train("--labels No,Yes --scale age=40:10 --noise-multiplier 1").status == 0
+    assert "not among the model's classes (No, Yes): no, yes" in caplog.text
+
+
 def test_a_lost_key_is_never_drawn_again(train, tmp_path):
     flags = f"{DECLARED} --noise-multiplier 1"
     assert train(flags).status == 0
