@@ -30,10 +30,11 @@ def command(
 
     DATA is files, a folder, a glob, `digits` or `synthetic`. Beam's flags pass through.
     """
+    from beamfed.data.dataset import build_store
     from beamfed.runners import Runner
 
     runner = Runner(beam_flags) if beam_flags else None  # first, since its flags may locate DATA
-    store = dataset_from(data, options, seed).partition(out, runner=runner)
+    store = build_store(dataset_from(data, options, seed), out, runner)
     show_store(store.path, as_json, with_notes=False)  # they came as warnings
     if not as_json:
         from beamfed.records import files

@@ -33,42 +33,12 @@ class Dataset(Settings):
     _store: Store | None = field(default=None, repr=False)
     _public: bool = field(default=False, repr=False)
 
-    def partition(
-        self,
-        out: files.PathLike,
-        *,
-        runner: Runner | None = None,
-        like: Mapping[str, Column] | None = None,
-    ) -> Store:
+    def partition(self, out: files.PathLike, *, beam_flags: Sequence[str] = ()) -> Store:
         """The client store of this data, built at `out` unless it is there or is the source.
 
         A store is rebuilt only for other clients or types, or to drop rows that lack the label.
-
-        `like` takes the columns of the training data's store, when this is test data: they are
-        then read with the same names and types, and the rows need not name their clients.
         """
-        if self._store is not None and _agrees(self._store, like):
-            return self._store
-        folder, request = files.absolute(out), self._request(like)
-        sources.check_scheme(folder)
-        is_new = not is_store(folder)
-        if is_new:
-            runner = runner or Runner()
-            paths = [part.path for part in self._parts if isinstance(part, sources.File)]
-            runner.check_paths(folder, *paths)
-            work = steps.Work(folder, request, origin.stamp_of(self._parts), self._public)
-            pipeline.build(work, self._parts, runner)
-        store = Store(folder)
-        if difference := origin.difference(store, request, self._parts):
-            raise InputError(
-                f"{out} holds another store: {difference}. Choose another --out, or delete it."
-            )
-        files.delete_tree(files.join(folder, steps.SCRATCH))  # a kill may have left it
-        for cause, count in sorted(store.manifest.skipped_rows.items()):
-            _log.warning("Left out %s with %s.", f"{count:,} row{'s' * (count > 1)}", cause)
-        for note in store.manifest.notes if is_new else ():
-            _log.warning("%s", note)
-        return store
+        return build_store(self, out, Runner(beam_flags) if beam_flags else None)
 
     def batches(self, like: Mapping[str, Column] | None = None) -> Iterator[dict[str, Array]]:
         """Every row in file order, typed as in a store. It writes nothing and skips nothing.
@@ -98,6 +68,41 @@ class Dataset(Settings):
     def _request(self, like: Mapping[str, Column] | None) -> Request:
         settings = Settings(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Settings)})
         return Request(settings, None if like is None else _bare(like))
+
+
+def build_store(
+    data: Dataset,
+    out: files.PathLike,
+    runner: Runner | None,
+    like: Mapping[str, Column] | None = None,
+) -> Store:
+    """`Dataset.partition` on a runner that is at hand; None is the default one.
+
+    `like` takes the columns of the training data's store, when this is test data: they are
+    then read with the same names and types, and the rows need not name their clients.
+    """
+    if data._store is not None and _agrees(data._store, like):
+        return data._store
+    folder, request = files.absolute(out), data._request(like)
+    sources.check_scheme(folder)
+    is_new = not is_store(folder)
+    if is_new:
+        runner = runner or Runner()
+        paths = [part.path for part in data._parts if isinstance(part, sources.File)]
+        runner.check_paths(folder, *paths)
+        work = steps.Work(folder, request, origin.stamp_of(data._parts), data._public)
+        pipeline.build(work, data._parts, runner)
+    store = Store(folder)
+    if difference := origin.difference(store, request, data._parts):
+        raise InputError(
+            f"{out} holds another store: {difference}. Choose another --out, or delete it."
+        )
+    files.delete_tree(files.join(folder, steps.SCRATCH))  # a kill may have left it
+    for cause, count in sorted(store.manifest.skipped_rows.items()):
+        _log.warning("Left out %s with %s.", f"{count:,} row{'s' * (count > 1)}", cause)
+    for note in store.manifest.notes if is_new else ():
+        _log.warning("%s", note)
+    return store
 
 
 def _bare(columns: Mapping[str, Column]) -> dict[str, Column]:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from beamfed.data.settings import Settings
+from beamfed.data.settings import Settings, named_columns
 from beamfed.data.store import Column
 from beamfed.records.tensors import Array
 
@@ -39,7 +39,7 @@ class Request:
 
     @property
     def named(self) -> list[str]:
-        return [*self.settings.named, *(self.like or ())]
+        return [*named_columns(self.settings), *(self.like or ())]
 
 
 class Part(Protocol):

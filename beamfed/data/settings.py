@@ -65,16 +65,17 @@ class Settings:
         except LookupError:
             raise InputError(f"--encoding {self.encoding} is unknown. One is shift_jis.") from None
 
-    @property
-    def named(self) -> list[str]:
-        """Every column that the user named."""
-        names = [self.client, self.label, *(self.features or ()), *self.exclude, *self.columns]
-        return [name for name in names if name is not None]
 
-    def uses(self, name: str) -> bool:
-        """Whether this column is the label or a feature."""
-        chosen = self.features is None or name in self.features
-        return name == self.label or (chosen and name not in self.exclude)
+def named_columns(settings: Settings) -> list[str]:
+    """Every column that the user named."""
+    names = [settings.client, settings.label, *(settings.features or ()), *settings.exclude]
+    return [name for name in (*names, *settings.columns) if name is not None]
+
+
+def is_used(name: str, settings: Settings) -> bool:
+    """Whether this column is the label or a feature."""
+    chosen = settings.features is None or name in settings.features
+    return name == settings.label or (chosen and name not in settings.exclude)
 
 
 def _choose(what: str, value: str | None, choices: Collection[str]) -> None:

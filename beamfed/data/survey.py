@@ -13,7 +13,7 @@ from beamfed.data import arrays, cells, limits
 from beamfed.data.cells import READINGS, RIVALS
 from beamfed.data.names import listing, quote, require, respell
 from beamfed.data.rows import Part, Request, Rows
-from beamfed.data.settings import TEXT_KINDS
+from beamfed.data.settings import TEXT_KINDS, is_used
 from beamfed.errors import InputError
 from beamfed.records.tensors import STRING, DType
 
@@ -146,7 +146,7 @@ def _tidy(raw: Rows, request: Request, survey: Survey) -> Rows:
 
 
 def is_needed(name: str, request: Request) -> bool:
-    return request.settings.uses(name) and (request.like is None or name in request.like)
+    return is_used(name, request.settings) and (request.like is None or name in request.like)
 
 
 def check_names(survey: Survey, names: list[str], request: Request) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from beamfed.analytics import columns, exact, private
 from beamfed.analytics.questions import OF_NUMBERS, Answer, Question
-from beamfed.data.dataset import Dataset
+from beamfed.data.dataset import Dataset, build_store
 from beamfed.data.names import fold
 from beamfed.data.sampling import Everyone, Population, Uniform
 from beamfed.data.store import Column, Store
@@ -74,7 +74,7 @@ def analyze(
         raise InputError(f"--threads must be at least 1, not {threads}.")
     runner = Runner(beam_flags)
     with jobs.scratch_folder(runner) as folder:
-        store = data.partition(files.join(folder, "store"), runner=runner)
+        store = build_store(data, files.join(folder, "store"), runner)
         counts_rows = name == "count" and column is None and not words
         chosen = None if counts_rows else _column(store, data, column)
         if chosen is not None:

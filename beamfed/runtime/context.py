@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from beamfed.data.dataset import Dataset, load
+from beamfed.data.dataset import Dataset, build_store, load
 from beamfed.data.sampling import Everyone, Population
 from beamfed.data.store import Store
 from beamfed.federated import nodes, values
@@ -80,7 +80,7 @@ class BeamContext(FederatedContext):
         ((_, source, whole),) = pieces
         data = source if isinstance(source, Dataset) else load(source)
         folder = cleanup.enter_context(jobs.scratch_folder(self._runner))
-        store = data.partition(files.join(folder, "store"), runner=self._runner)
+        store = build_store(data, files.join(folder, "store"), self._runner)
         everyone, columns = Population.of(store.clients), offered_columns(data, store)
         cohort = StoreCohort.of(store, nodes.member_of(whole), everyone, Everyone(), columns)
         return cohort, store.clients

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from beamfed.backends import compile_function
-from beamfed.data.dataset import Dataset
+from beamfed.data.dataset import Dataset, build_store
 from beamfed.data.sampling import Everyone, Population
 from beamfed.data.store import Column, Store
 from beamfed.errors import InputError
@@ -20,6 +20,7 @@ from beamfed.federated.placed import federated_broadcast, federated_map
 from beamfed.graph import ops, tracing
 from beamfed.graph.types import type_at_clients, type_at_server
 from beamfed.learning import spread
+from beamfed.learning.encodings import Category
 from beamfed.learning.features import Features
 from beamfed.learning.objectives import Objective
 from beamfed.records import files
@@ -27,7 +28,7 @@ from beamfed.records.tensors import STRING, Array
 from beamfed.runners import Runner, reporting
 from beamfed.runtime import other_data, tables
 from beamfed.runtime.cohorts import StoreCohort, deal
-from beamfed.runtime.directory import RunDirectory
+from beamfed.runtime.directory import RunDirectory, is_run
 from beamfed.runtime.jobs import invoke, scratch_folder
 from beamfed.runtime.run import Run
 
@@ -54,7 +55,7 @@ def evaluate(
       `examples` and `clients`; and the `spread` of accuracy or RMSE across the clients. `clients`
       and `spread` are None if the data names no clients.
     """
-    run = run if isinstance(run, Run) else Run(run)
+    run = run if isinstance(run, Run) else run_to_evaluate(run)
     if threads is not None and threads < 1:
         raise InputError(f"--threads must be at least 1, not {threads}.")
     features, runner = run._features, Runner(beam_flags)
@@ -64,6 +65,7 @@ def evaluate(
     out = None if per_client is None else tables.checked_path(per_client, dataset)
     with scratch_folder(runner) as folder:
         store = _store_of(dataset, features, files.join(folder, "data"), runner)
+        _warn_of_new_values(store, features)
         has_clients = not store.manifest.arbitrary_clients
         if out and not has_clients:
             raise InputError(
@@ -102,13 +104,38 @@ def evaluate(
     }
 
 
+def run_to_evaluate(path: files.PathLike) -> Run:
+    if str(path).lower().endswith((".tflite", ".onnx", ".npz")) and not is_run(path):
+        raise InputError(
+            f"evaluate takes a run's folder, and {path} is a model file. Name the run that it "
+            "came from, or use `beamfed predict`."
+        )
+    return Run(path)
+
+
 def _store_of(data: Dataset, features: Features, folder: str, runner: Runner) -> Store:
     like = features.like
     if data._store and all(_serves(data._store.column(n), like[n]) for n in features.columns):
         return data._store
     label = features.objective.column if features.objective and features.encodings else None
     aligned = other_data.aligned(data, features, features.columns, label)
-    return aligned.partition(folder, runner=runner, like=like)
+    return build_store(aligned, folder, runner, like=like)
+
+
+def _warn_of_new_values(store: Store, features: Features) -> None:
+    for category in features.encodings:
+        if not isinstance(category, Category):
+            continue
+        summary = store.column(category.column).summary
+        if summary.many_values:
+            _log.warning(
+                "Column %r has more different values than the %s that training saw. The model "
+                "ignores the new ones.",
+                category.column,
+                f"{len(category.values):,}",
+            )
+        counts = dict(zip(summary.values, summary.counts, strict=True))
+        other_data.warn_of_new_values(category, counts)
 
 
 def _serves(column: Column, wanted: Column) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from beamfed.data.dataset import Dataset
+from beamfed.data.dataset import Dataset, build_store
 from beamfed.data.names import fold
 from beamfed.data.store import Store, is_store
 from beamfed.errors import InputError
@@ -45,7 +45,7 @@ def partition_like(features: Features, data: Dataset, folder: str, runner: Runne
     if data.label is None and features.objective and features.encodings:
         data = dataclasses.replace(data, label=features.objective.column)
     like = None if is_store(data.name) else features.like
-    store = data.partition(folder, runner=runner, like=like)
+    store = build_store(data, folder, runner, like=like)
     if store.manifest.arbitrary_clients:
         raise InputError(
             f"Say who the clients of {data.name} are, with --client COL, --client-per-file or "

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 import os
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,9 +15,11 @@ from beamfed.backends import compile_function
 from beamfed.backends.failures import KernelError
 from beamfed.data.dataset import Dataset
 from beamfed.data.names import listing, require
+from beamfed.data.settings import is_used
 from beamfed.errors import InputError
 from beamfed.graph.types import TensorType
 from beamfed.interop.model_files import load_model
+from beamfed.learning.encodings import Category
 from beamfed.learning.features import Features
 from beamfed.learning.objectives import Classification, NextCharacter, Objective, Regression
 from beamfed.lite.saved import SavedModel
@@ -59,6 +62,7 @@ def predict(
     if features is None:
         _log.warning("With no %s.json, classes are numbers and columns go in as they are.", name)
     objective, run_model = features.objective if features else None, _Compiled(saved, name)
+    new_values: defaultdict[Category, Counter[str]] = defaultdict(Counter)
 
     def blocks() -> Iterator[pa.Table]:
         for rows, kept in _batches(dataset, features, keep):
@@ -68,13 +72,27 @@ def predict(
                 prompts, ends = objective.prompts(rows[objective.column])
                 output = run_model([prompts])[np.arange(len(ends)), ends]
             else:
-                output = run_model(_in_order(saved, name, features.inputs(rows)))
+                inputs = features.inputs(rows)
+                output = run_model(_in_order(saved, name, inputs))
+                for e in features.encodings:
+                    if isinstance(e, Category):
+                        _count(rows[e.column][inputs[e.column] < 0], new_values[e])
             answers = _answers(objective, output, probabilities, name)
             columns = {_apart(n, answers): _arrow(cells, n) for n, cells in kept.items()}
             yield pa.table(columns | answers)
 
     with np.errstate(all="ignore"):
-        return {"file": os.fspath(out), "rows": tables.write_table(path, blocks())}
+        written = tables.write_table(path, blocks())
+    for category, counts in new_values.items():
+        other_data.warn_of_new_values(category, counts)
+    return {"file": os.fspath(out), "rows": written}
+
+
+def _count(cells: Array, counts: Counter[str]) -> None:
+    """Counts all cells that are not missing under the first one's name, in constant memory."""
+    present = cells[cells != ""] if cells.dtype == object else cells[np.isfinite(cells)]
+    if len(present):
+        counts[next(iter(counts), str(present[0]))] += len(present)
 
 
 def _opened(model: Run | files.PathLike) -> tuple[str, SavedModel]:
@@ -135,7 +153,7 @@ def _in_order(saved: SavedModel, name: str, inputs: Mapping[str, Array]) -> list
 def _plain_inputs(saved: SavedModel, name: str, rows: _Rows, data: Dataset) -> list[Array]:
     """For a model with no list of features: arrays or numbers, scaled only if they are bytes."""
     names = [
-        n for n in data.features or rows if data.uses(n) and n not in (data.label, data.client)
+        n for n in data.features or rows if is_used(n, data) and n not in (data.label, data.client)
     ]
     if len(saved.inputs) > 1:
         groups = [[require(wanted, rows, data.name)] for wanted in saved.inputs]
@@ -164,6 +182,8 @@ def _answers(objective: Objective | None, output: Array, every: bool, name: str)
     if objective and output.shape[1] != objective.outputs:
         raise InputError(f"{name}.json describes another model than {name}. Export it again.")
     if output.shape[1] == 1:
+        if isinstance(objective, Regression) and objective.outside:
+            output = output.astype(np.float64) * objective.deviation + objective.mean
         if isinstance(objective, Regression) and objective.date:
             return {"prediction": output[:, 0].round().astype("datetime64[s]")}
         return {"prediction": output[:, 0]}

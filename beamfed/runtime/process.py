@@ -6,7 +6,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from beamfed.data.dataset import Dataset
+from beamfed.data.dataset import Dataset, build_store
 from beamfed.data.names import fold
 from beamfed.data.sampling import Population, Uniform
 from beamfed.data.store import Store
@@ -68,7 +68,7 @@ def plan_process(
 ) -> RunPlan:
     # A wrong pair is refused before the data is read.
     pair = None if isinstance(process, FunctionType | partial) else _checked(process)
-    store = data.partition(directory.file("data"), runner=runner)
+    store = build_store(data, directory.file("data"), runner)
     columns = offered_columns(data, store)
     initialize, next_round = pair or _checked(_made(process, data_type(store, columns)))
     types = round_types(next_round)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from beamfed.data.dataset import Dataset
+from beamfed.data.dataset import Dataset, build_store
 from beamfed.data.sampling import Everyone, Population, Uniform, hold_out
 from beamfed.data.store import Store
 from beamfed.errors import InputError
@@ -210,7 +210,7 @@ class Training:
             if self.privacy is None:
                 features.check_trainable(store.columns)
             return store, features
-        store = self.data.partition(directory.file("data"), runner=runner)
+        store = build_store(self.data, directory.file("data"), runner)
         return store, fit_features(
             store.columns,
             self.data,
@@ -235,7 +235,7 @@ class Training:
                 _log.warning("The clients are too small to hold rows out. Give --test data.")
         else:
             folder = directory.file("test-data")
-            store = self.test.partition(folder, runner=runner, like=store.columns)
+            store = build_store(self.test, folder, runner, like=store.columns)
             testers = Population.of(store.clients)
             health.warn_of_other_labels(features, store, "The test data")
         return population, StoreCohort.of(store, features.data_type, testers, Everyone())

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from beamfed.data import rows, shards, steps
-from beamfed.data.dataset import load
+from beamfed.data.dataset import build_store, load
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def partition(tmp_path):
 
     def build(source, like=None, runner=None, **settings):
         out = tmp_path / f"store{next(numbers)}"
-        return load(source, **settings).partition(out, like=like, runner=runner)
+        return build_store(load(source, **settings), out, runner, like)
 
     return build
 
