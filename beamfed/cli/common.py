@@ -1,13 +1,16 @@
 """What all commands share: Beam's flags, `--json`, and tables."""
 
 import json
-import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import click
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_TEXT_OR_NON_FINITE = re.compile(r'"(?:[^"\\]++|\\.)*+"|NaN|Infinity')
+_SPELLINGS = {"NaN": "null", "Infinity": "1e999"}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
@@ -59,7 +62,8 @@ def example(*lines: str) -> str:
 
 
 def print_json(result: dict[str, Any]) -> None:
-    click.echo(json.dumps(_finite(result), allow_nan=False))
+    """JSON has no NaN or infinity: NaN becomes null, and an infinity 1e999, which reads as one."""
+    click.echo(_TEXT_OR_NON_FINITE.sub(lambda m: _SPELLINGS.get(m[0], m[0]), json.dumps(result)))
 
 
 def print_table(rows: Iterable[Sequence[object]], *, err: bool = False) -> None:
@@ -73,18 +77,7 @@ def print_table(rows: Iterable[Sequence[object]], *, err: bool = False) -> None:
 def show(value: object) -> str:
     """A value for a terminal. Control characters in the data's text are shown, not obeyed."""
     if isinstance(value, float):
-        return f"{value:.4g}" if abs(value) < 1e4 else f"{value:,.0f}"
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
     if isinstance(value, int) and not isinstance(value, bool):
         return f"{value:,}"
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity: NaN becomes null, and an infinity a string."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None if math.isnan(value) else json.dumps(value)
-    return value

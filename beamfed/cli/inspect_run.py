@@ -1,6 +1,7 @@
 """Printing a run."""
 
 import shlex
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,12 +12,13 @@ if TYPE_CHECKING:
     from beamfed.runtime.run import Run
 
 _MOST_ROWS = 12
+_MOST_STATE_VALUES = 20
 
 
 def show_outcome(run: "Run", path: str, as_json: bool) -> None:
     """The close of `train` and `run`: the last metrics, and what to do next."""
     if as_json:
-        print_json(run.summary())
+        print_json(run.summary() | _small_state(run))
         return
     _show_last_round(run, path)
     quoted = shlex.quote(path)
@@ -36,7 +38,7 @@ def show_outcome(run: "Run", path: str, as_json: bool) -> None:
 
 def show_run(run: "Run", path: str, as_json: bool) -> None:
     if as_json:
-        print_json(run.summary())
+        print_json(run.summary() | _small_state(run))
         return
     _show_last_round(run, path)
     click.echo("Settings")
@@ -63,7 +65,24 @@ def _show_last_round(run: "Run", path: str) -> None:
         (name, _brief(value)) for name, value in last.items() if name not in ("round", "seconds")
     ]
     rows += [(f"privacy/{name}", value) for name, value in run.summary().get("privacy", {}).items()]
+    rows += _small_state(run).items()
     print_table([*rows, ("state_sha256", run.state_sha256)])
+
+
+def _small_state(run: "Run") -> dict[str, Any]:
+    """The state of a user's own process, which may be its whole result, if it is short."""
+    if "initialize" not in run.settings:
+        return {}
+    size = sum(leaf.size for leaf in run._directory.read_state(run.round))
+    return {"state": _plain(run.state)} if 0 < size <= _MOST_STATE_VALUES else {}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value if isinstance(value, str | int | float) else [_plain(item) for item in value]
 
 
 def _brief(value: Any) -> str:

@@ -62,10 +62,11 @@ def default_out(sources: Sequence[str]) -> str:
 class ProgressBar(contextlib.AbstractContextManager["ProgressBar"]):
     """A bar on a terminal; in a log, a line for each tenth of the run."""
 
-    def __init__(self, rounds: int) -> None:
+    def __init__(self, rounds: int, cohort: int | None = None) -> None:
         self._rounds = rounds
+        self._cohort = cohort
         self._bar: Any = None
-        self._shown: dict[str, str] = {}
+        self._tested: dict[str, str] = {}  # the last evaluation stays in view
 
     def start(self, committed: int, notes: Mapping[str, Any]) -> None:
         from tqdm import tqdm
@@ -75,10 +76,17 @@ class ProgressBar(contextlib.AbstractContextManager["ProgressBar"]):
                 f"The run already has {committed} rounds. Raise --rounds to go on.", err=True
             )
             return
-        click.echo(
-            f"Running on {show(notes['clients'])} clients of {show(notes['data'])}.", err=True
-        )
+        count = notes["clients"]
+        share = f", {self._cohort:,} of them a round" if (self._cohort or count) < count else ""
+        clients = f"{count:,} client{'s' * (count != 1)}"
+        click.echo(f"Running on {clients} of {show(notes['data'])}{share}.", err=True)
         print_table(notes.get("inferred", ()), err=True)
+        if "features" in notes and re.fullmatch("synthetic(:.*)?", notes["data"]):
+            click.echo(
+                "Each synthetic client labels its rows by a rule of its own, so accuracy on "
+                "held-out clients may stay near chance. Watch train/loss.",
+                err=True,
+            )
         if committed:
             click.echo(f"Resuming after round {committed}.", err=True)
         self._bar = tqdm(
@@ -90,12 +98,22 @@ class ProgressBar(contextlib.AbstractContextManager["ProgressBar"]):
         headline = [
             k for k in scalars if k.endswith(("/loss", "/accuracy", "/rmse")) and k != "test/loss"
         ]
-        self._shown |= {name: show(scalars[name]) for name in headline or list(scalars)[:3]}
-        text = ", ".join(f"{name} {value}" for name, value in self._shown.items())
+        shown = {name: f"{name} {show(scalars[name])}" for name in headline or list(scalars)[:3]}
+        if scalars.get("train/examples") == 0:
+            shown.pop("train/loss", None)  # its 0 would read as a perfect fit
+        parts = [*shown.values(), *(old for k, old in self._tested.items() if k not in shown)]
+        self._tested |= {
+            k: f"{new} (round {number})" for k, new in shown.items() if k.startswith("test/")
+        }
+        if (dropped := scalars.get("train/dropped")) and "train/clients" in scalars:
+            parts.append(
+                f"{show(dropped)} of {show(scalars['train/clients'])} clients dropped: non-finite"
+            )
+        text = ", ".join(parts)
         self._bar.set_postfix_str(text, refresh=False)
         self._bar.update()
         if self._bar.disable and number % max(self._rounds // 10, 1) == 0:
-            click.echo(f"Round {number}/{self._rounds}: {text}", err=True)
+            click.echo(f"Round {number}/{self._rounds}: {text}".removesuffix(": "), err=True)
 
     def __exit__(self, *exception: object) -> None:
         if self._bar is not None:

@@ -74,6 +74,23 @@ def is_blank(cells: pa.Array) -> pa.Array:
     return pc.is_in(pc.utf8_lower(cells), pa.array(BLANKS))
 
 
+def first_padded(cells: pa.Array) -> int | None:
+    """The first row of digits with a leading zero, as in `007`."""
+    zeros = pc.starts_with(cells, "0")
+    if not zeros.true_count:
+        return None
+    return first_match(cells, pc.and_(zeros, pc.greater(pc.binary_length(cells), 1)), r"^\d+$")
+
+
+def first_match(cells: pa.Array, among: pa.Array, pattern: str) -> int | None:
+    """Only the rows `among` are tried, since a pattern is slow."""
+    if not among.true_count:
+        return None
+    rows = pc.indices_nonzero(among)
+    found = pc.match_substring_regex(cells.take(rows), pattern).index(True).as_py()
+    return None if found < 0 else int(rows[found].as_py())
+
+
 def _numbers(decimal: str, thousands: str) -> Reading:
     whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{thousands}{_GAPS}]\d{{3}})+)"
     digits = rf"(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:e[-+]?\d+)?"

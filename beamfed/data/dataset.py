@@ -22,6 +22,7 @@ from beamfed.records.tensors import Array
 from beamfed.runners import Runner
 
 _log = logging.getLogger(__name__)
+_RUN_MANIFEST = "run.tfrecord"  # beside a store, it makes that a run's only copy of its data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +95,11 @@ def build_store(
         pipeline.build(work, data._parts, runner)
     store = Store(folder)
     if difference := origin.difference(store, request, data._parts):
+        if files.exists(files.join(os.path.dirname(folder), _RUN_MANIFEST)):
+            raise InputError(
+                f"The run {os.path.dirname(out)} began with other data than this: {difference}. "
+                f"Choose another --out, or give the run's own copy as the data: {out}"
+            )
         raise InputError(
             f"{out} holds another store: {difference}. Choose another --out, or delete it."
         )
@@ -250,6 +256,11 @@ def _of_store(store: Store, given: dict[str, Any]) -> Dataset:
 def _of_paths(paths: list[str], given: dict[str, Any]) -> Dataset:
     for path in paths:
         sources.check_scheme(path)
+        if len(paths) > 1 and builtin.is_named(path) and not os.path.exists(path):
+            others = " ".join(other for other in paths if other != path) or "itself"
+            raise InputError(
+                f"{path} is built in, and cannot be read with {others}. Give it alone."
+            )
     if len(paths) == 1 and is_store(paths[0]):
         return _of_store(Store(paths[0]), given)
     parts = sources.of_paths(paths, given["client_per_file"])

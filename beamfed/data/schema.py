@@ -58,6 +58,8 @@ def decide(surveys: Sequence[Survey], request: Request) -> Schema:
             _reading(name, kind, survey, evidence, habits[part], seen, request)
             for part, (survey, evidence) in zip(owners, seen, strict=True)
         ]
+        if kind == "number" and "" not in readings and not wanted_kind(name, request):
+            kind = _number_or_code(name, seen, readings, rows, request, notes)
         if kind == "text" or "" in readings:
             readings = [None] * len(seen)
             dtype, shape = STRING, tuple[int, ...]()
@@ -157,6 +159,39 @@ def _kind(name: str, seen: _Seen, request: Request, notes: list[str]) -> str:
                 f"{kind} ({survey.name}, {fit.first_miss}). If it should be {kind}s, mend those."
             )
     return "text"
+
+
+def _number_or_code(
+    name: str,
+    seen: _Seen,
+    readings: Sequence[str | None],
+    rows: int,
+    request: Request,
+    notes: list[str],
+) -> str:
+    """Whole numbers are text where a number would lose some of their digits."""
+    settings = request.settings
+    is_target = name == settings.label and settings.task == "regression"
+    fits = [(s, e.fits[r]) for (s, e), r in zip(seen, readings, strict=True) if r is not None]
+    is_plain = all(e.whole and set(e.shapes) <= {()} for _, e in seen)
+    if is_target or not is_plain or any(fit.fractions for _, fit in fits):
+        return "number"
+    causes = [f"{s.name}, {f.first_padded} has a leading zero" for s, f in fits if f.first_padded]
+    if _dtype(seen, readings, rows).kind == "f":
+        long = [f"{s.name}, {fit.first_long}" for s, fit in fits if fit.first_long]
+        long += [
+            f"{survey.name}, {extreme}"
+            for survey, e in seen
+            if any(dtype.kind in "iu" for dtype in e.dtypes)
+            and abs(extreme := max(e.low, e.high, key=abs)) > 2**53
+        ]
+        causes += [f"{cell} has too many digits to be held exactly" for cell in long]
+    if causes and is_needed(name, request):
+        notes.append(
+            f"Column {name!r} is read as text, since {causes[0]}. "
+            f"If it holds amounts and not codes, give --kind {name}=number."
+        )
+    return "text" if causes else "number"
 
 
 def _best_fit(evidence: Evidence, kind: str) -> Fit:

@@ -26,6 +26,7 @@ _NOT_DATA = re.compile(
     r"(?i)^([._]|~\$|readme|licen[sc]e|thumbs\.db|desktop\.ini)|\.(md|names|pdf|html|py|ipynb)$"
 )
 _UNFINISHED = re.compile(r"shard-\d{5}\.index$|\.partitioning/")
+_RUN_STATE = re.compile(r"(.*/)states/round-\d+\.tfrecord")
 _PACKED = re.compile(r"\.(gz|bz2|xz|lzma)$")
 _FOLDER_COLUMN = re.compile(r"([^/=]+)=([^/]*)/")
 
@@ -201,11 +202,12 @@ def _expand(pattern: str) -> list[File]:
             "and give the store's folder alone."
         )
     stores = tuple(name.removesuffix(MANIFEST) for name in sizes if name.endswith("/" + MANIFEST))
+    runs = tuple({state[1] for name in sizes if (state := _RUN_STATE.fullmatch(name))})
     found = [
         File(files.absolute(name), name, size, None, _folder_columns(inner))
         for name, size in sorted(sizes.items())
         if not any(map(_NOT_DATA.search, (inner := name.removeprefix(root)).split("/")))
-        and not name.startswith(stores)
+        and not name.startswith(stores + runs)
     ]
     if found:
         return found

@@ -27,7 +27,10 @@ class Fit:
     hits: int = 0
     misses: int = 0
     first_miss: str = ""
-    whole: bool = True
+    whole: bool = True  # and int64 holds them
+    fractions: bool = False
+    first_padded: str = ""  # a cell like 007
+    first_long: str = ""  # a cell of more digits than float64 is sure to hold
 
 
 @dataclass
@@ -257,10 +260,18 @@ def _observe_text(seen: Evidence, text: pa.Array, rows: Rows, kinds: list[str]) 
             fit.first_miss = fit.first_miss or (show(int(missed.argmax())) if missed.any() else "")
         is_read |= not fit.misses
         fit.hits += len(numbers) - numbers.null_count
-        if numbers.type == pa.float64():
-            found = numbers.drop_null().to_numpy()
-            fit.whole &= bool(((found == np.trunc(found)) & (np.abs(found) < 2**53)).all())
         parsed[name] = numbers.cast(pa.float64(), safe=False)
+        found = parsed[name].drop_null().to_numpy()
+        fit.fractions |= not (found == np.trunc(found)).all()
+        is_long = bool((np.abs(found) >= 2**53).any())
+        fit.whole &= not fit.fractions and not (is_long and numbers.type == pa.float64())
+        if name == "." and not fit.fractions:  # plain digits are the same in every reading
+            if not fit.first_padded and (row := cells.first_padded(text)) is not None:
+                fit.first_padded = show(row)
+            if is_long and not fit.first_long:
+                large = pc.greater_equal(pc.abs(parsed[name]), float(2**53))
+                row = cells.first_match(text, large, r"^[-+]?\d+$")
+                fit.first_long = "" if row is None else show(row)
     for option, (one, other) in RIVALS.items():
         if one in parsed and other in parsed and option not in seen.disputes:
             differ = pc.not_equal(parsed[one], parsed[other])

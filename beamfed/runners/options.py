@@ -65,7 +65,12 @@ def _refuse(unknown: Sequence[str], known: Iterable[str]) -> None:
     if unknown:
         name = unknown[0].split("=")[0]
         kind = "flag" if name.startswith("-") else "argument"
-        raise InputError(f"Unknown {kind} {name}.{suggest(name, known)}")
+        known = list(known)
+        longer = [
+            flag for flag in known if flag.endswith("-" + name.lstrip("-"))
+        ]  # --client-lr for --lr
+        hint = f" Did you mean {' or '.join(longer)}?" if longer else suggest(name, known)
+        raise InputError(f"Unknown {kind} {name}.{hint}")
 
 
 def _beam_parser(options_type: Any) -> argparse.ArgumentParser:
