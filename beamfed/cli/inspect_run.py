@@ -1,7 +1,6 @@
 """Printing a run."""
 
 import shlex
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -78,11 +77,12 @@ def _small_state(run: "Run") -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {name: _plain(item) for name, item in value.items()}
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return value if isinstance(value, str | int | float) else [_plain(item) for item in value]
+    from beamfed.graph import tree
+
+    if not tree.is_container(value):
+        return value.tolist() if hasattr(value, "tolist") else value
+    fields = [(name, _plain(item)) for name, item in tree.fields_of(value)]
+    return dict(fields) if all(name for name, _ in fields) else [item for _, item in fields]
 
 
 def _brief(value: Any) -> str:
