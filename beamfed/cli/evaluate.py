@@ -25,10 +25,10 @@ def command(run: str, data: tuple[str, ...], as_json: bool, **given: Any) -> Non
     DATA is read as the training data was, and needs no client column. Beam's flags, such as
     --runner, pass through.
     """
-    import beamfed as bf
+    from beamfed.runtime.evaluation import run_to_evaluate
     from beamfed.runtime.other_data import client_defaults
 
-    opened = bf.open_run(run)
+    opened = run_to_evaluate(run)
     if given["client"] is None and given["split_into"] is None:
         given |= client_defaults(opened._features, data)
     found = opened.evaluate(dataset_from(data, given, opened.settings.get("seed", 0)), **given)

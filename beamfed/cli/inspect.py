@@ -1,6 +1,7 @@
 """`beamfed inspect`."""
 
 import os
+import re
 from typing import Any
 
 import click
@@ -8,6 +9,8 @@ import click
 from beamfed.cli.common import example, json_option, print_json, print_table, show
 from beamfed.errors import InputError
 from beamfed.records import files
+
+_DATA_FILE = r"(?i)\.(csv|tsv|txt|data|jsonl|parquet|arrow|feather|tfrecords?|sqlite)(\.gz)?$"
 
 
 @click.command("inspect", epilog=example("beamfed inspect runs/digits"))
@@ -34,6 +37,11 @@ def command(path: str, as_json: bool) -> None:
         _show_events(path, as_json)
     elif names or os.path.isdir(path):
         raise InputError(f"{path} is not a run or a store, and has no events files.")
+    elif re.search(_DATA_FILE, path):
+        raise InputError(
+            f"{path} is data, not a model. To see its clients and columns, make a store of it "
+            "with `beamfed partition`."
+        )
     else:
         from beamfed.cli.inspect_model import show_model
 

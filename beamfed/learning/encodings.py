@@ -4,6 +4,7 @@
 and so keeps to ops that every exporter knows.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
@@ -147,6 +148,7 @@ class Tensor:
     shape: tuple[int, ...]
     uint8: bool
     gaps: bool = False
+    square: bool = False  # a flat row that the model gets as a square image
 
     @property
     def type(self) -> TensorType:
@@ -156,13 +158,20 @@ class Tensor:
         return ops.cast(cells, self.type.dtype)
 
     def encode(self, x: Value) -> Value:
+        if self.square:
+            x = ops.reshape(x, (None, self._side, self._side))
         if self.uint8:
             return x / 255
         return ops.where(ops.isfinite(x), x, 0) if self.gaps else x
 
     def describe(self) -> str:
         treatment = "divided by 255" if self.uint8 else "0 for NaN" if self.gaps else "as it is"
-        return f"array {self.type}, {treatment}"
+        image = f", read as a {self._side} by {self._side} image" if self.square else ""
+        return f"array {self.type}, {treatment}{image}"
+
+    @property
+    def _side(self) -> int:
+        return math.isqrt(self.shape[0])
 
 
 Encoding: TypeAlias = Number | Category | HashedCategory | Words | Characters | Tensor

@@ -17,7 +17,7 @@ from beamfed.graph import ops
 from beamfed.graph.core import Value
 from beamfed.graph.types import SequenceType
 from beamfed.learning.encodings import Encoding, Number, standardize
-from beamfed.learning.guessing import Declared, Guesser
+from beamfed.learning.guessing import Declared, Guesser, as_image
 from beamfed.learning.objectives import Classification, NextCharacter, Objective
 from beamfed.protos.store_pb2 import ColumnSummary
 from beamfed.records.tensors import STRING
@@ -169,7 +169,8 @@ def fit_features(
 
     Args:
       model: One whose `reads_characters` is true takes text as characters. If the label is text
-        of that kind, or there is none, it predicts the next character.
+        of that kind, or there is none, it predicts the next character. One whose
+        `reads_images` is true takes a lone flat array of a square length as an image.
       labelled: If false there is no objective, as for k-means; a label is then merely no feature.
       public: If false, nothing comes from the columns' summaries, and `declared` must suffice.
     """
@@ -196,6 +197,8 @@ def fit_features(
         objective = guesser.objective(label, names)
     guesser.require_scales(names)
     encodings = tuple(guesser.encoding(name, reads_characters) for name in names)
+    if len(encodings) == 1 and getattr(model, "reads_images", False):
+        encodings = (as_image(encodings[0]),)
     used = Features(encodings, objective).columns
     # `as_written` records a setting of the reader, and says nothing of the rows.
     kept = (n for n in used if columns[n].dtype == STRING and columns[n].summary.as_written)

@@ -1,8 +1,11 @@
 """Chooses each column's encoding, and the objective, from summaries and from what the user said."""
 
+import logging
 import math
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,15 +15,20 @@ from beamfed.data.names import listing, require
 from beamfed.data.settings import TEXT_KINDS, Settings
 from beamfed.data.store import Column
 from beamfed.errors import InputError
-from beamfed.learning import encodings
+from beamfed.learning import encodings, text
 from beamfed.learning.encodings import Encoding
 from beamfed.learning.objectives import Classification, NextCharacter, Objective, Regression
 from beamfed.protos.store_pb2 import ColumnSummary
 from beamfed.records.tensors import STRING
 
+_log = logging.getLogger(__name__)
 _MOST_ONE_HOT = 1024
 _PRIVATE_BUCKETS = 128  # every bucket's weights take noise, so there are fewer
 _MOST_GUESSED_CLASSES, _MOST_CLASSES_OF_ARRAYS = 20, 1000
+_LOOKS_LIKE = {
+    "date": re.compile(r"(\d{4}([-/.]\d\d?){2}|(\d\d?[-/.]){2}\d{4}|(\d\d?/){2}\d\d)([T ].*)?"),
+    "number": re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?"),
+}
 _OR_PUBLIC = "If such facts are no secret, pass --public-statistics."
 
 
@@ -62,13 +70,10 @@ class Guesser:
             return "array" if column.shape else said or "number"
         if name in self._scales or said not in (None, *TEXT_KINDS):
             raise _stored_otherwise(name, "text", said or "number")
-        summary = column.summary
-        varied = summary.many_values or len(summary.values) > min(100, sum(summary.counts) / 5)
-        return said or ("text" if summary.mean_words > 2 and varied else "category")
+        return said or ("text" if _is_prose(column.summary) else "category")
 
     def require_scales(self, names: Sequence[str]) -> None:
-        numbers = [n for n in names if self.kind(n) in ("number", "date") and n not in self._scales]
-        if numbers and not self._public:
+        if numbers := self._unscaled(names):
             raise _undeclared_scales(numbers)
 
     def encoding(self, name: str, as_characters: bool) -> Encoding:
@@ -85,25 +90,31 @@ class Guesser:
         if kind == "category":
             return self._category(column)
         mean, deviation = self._scale(column)
-        fits = abs(mean) < 1e4 * deviation and 1e-30 < deviation < 1e30
-        return encodings.Number(name, mean, deviation, column.is_date, deviation > 0 and not fits)
+        return encodings.Number(
+            name, mean, deviation, column.is_date, _is_too_fine(mean, deviation)
+        )
 
     def objective(self, name: str, features: Sequence[str]) -> Objective:
         column = self._columns[name]
         if column.shape:
+            single = math.prod(column.shape) == 1
+            advice = "Save it flat, with ravel()" if single else "If it is one-hot, save its argmax"
             raise InputError(
                 f"The label {name!r} holds arrays of shape {list(column.shape)}, and a label is "
-                "one class or number a row. If it is one-hot, save its argmax instead."
+                f"one class or number a row. {advice}."
             )
         if (self._data.task or self._task(column, features)) == "classification":
-            return self._classification(column)
+            return self._classification(column, features)
         if column.dtype == STRING:
             raise InputError(
                 f"Regression needs numbers, and the label {name!r} holds text. Use --task "
                 f"classification, or find the cells that are no numbers with --kind {name}=number."
             )
+        if not self._public and name not in self._scales:
+            raise _undeclared_scales([name, *self._unscaled(features)])
         mean, deviation = self._scale(column)
-        return Regression(name, mean, deviation or 1.0, column.is_date)
+        outside = column.is_date or _is_too_fine(mean, deviation or 1.0)
+        return Regression(name, mean, deviation or 1.0, column.is_date, outside)
 
     def next_character(self, candidates: Sequence[str]) -> NextCharacter:
         texts = [name for name in candidates if self._columns[name].dtype == STRING]
@@ -119,7 +130,14 @@ class Guesser:
             f"to predict with --label. The columns are: {listing(self._columns)}."
         )
 
+    def _unscaled(self, names: Sequence[str]) -> list[str]:
+        """The number columns whose scales a private run still needs."""
+        lacking = [] if self._public else [name for name in names if name not in self._scales]
+        return [name for name in lacking if self.kind(name) in ("number", "date")]
+
     def _task(self, label: Column, features: Sequence[str]) -> str:
+        if label.dtype == STRING and not (self._labels or label.summary.as_written):
+            _refuse_quantities(label)
         if self._labels or label.dtype == STRING or self.kind(label.name) == "category":
             return "classification"
         if label.name in self._scales or label.is_date:
@@ -128,7 +146,8 @@ class Guesser:
             raise InputError(
                 f"A private run reads nothing about the label {label.name!r} from the data. Name "
                 "its classes with --labels A,B, or for regression give its mean and deviation "
-                f"with --scale {label.name}=MEAN:DEVIATION. {_OR_PUBLIC}"
+                f"with --scale {label.name}=MEAN:DEVIATION. "
+                f"{_ask_for_scales(self._unscaled(features))}{_OR_PUBLIC}"
             )
         summary, distinct = label.summary, len(label.summary.values)
         of_arrays = any(self._columns[name].shape for name in features) and summary.min in (0, 1)
@@ -136,7 +155,7 @@ class Guesser:
         few = not summary.many_values and distinct <= min(most, max(3, sum(summary.counts) / 2))
         return "classification" if summary.integral and few else "regression"
 
-    def _classification(self, label: Column) -> Classification:
+    def _classification(self, label: Column, features: Sequence[str]) -> Classification:
         name, summary = label.name, label.summary
         cells = {"b": "boolean", **dict.fromkeys("iuf", "number")}.get(label.dtype.kind, "text")
         seen = tuple(summary.values)
@@ -150,7 +169,7 @@ class Guesser:
         if not self._public:
             raise InputError(
                 f"A private run does not read the classes of {name!r} from the data. Name them "
-                f"with --labels A,B. {_OR_PUBLIC}"
+                f"with --labels A,B. {_ask_for_scales(self._unscaled(features))}{_OR_PUBLIC}"
             )
         if summary.many_values:
             raise InputError(
@@ -166,6 +185,14 @@ class Guesser:
             raise InputError(
                 f"The label {name!r} has very long numbers. Use --kind {name}=category."
             )
+        spellings = Counter(value.casefold() for value in seen)
+        if alike := [value for value in seen if spellings[value.casefold()] > 1]:
+            _log.warning(
+                "The label %r has classes that differ only in case: %s. If they mean the same, "
+                "spell them alike.",
+                name,
+                listing(sorted(alike, key=str.casefold), 6),
+            )
         # Class numbers keep their places where a few are missing, as a pretrained model expects.
         numbered = cells != "text" and summary.integral and summary.min == 0
         if numbered and summary.max < 2 * len(seen):
@@ -176,6 +203,18 @@ class Guesser:
 
     def _category(self, column: Column) -> Encoding:
         summary, numeric = column.summary, column.dtype != STRING
+        distinct = len(summary.values)
+        unique = distinct > max(_MOST_GUESSED_CLASSES, 0.9 * sum(summary.counts))
+        if (unique or summary.many_values) and column.name not in self._kinds:
+            _log.warning(
+                "Column %r is read as a category, and has %s. If they are ids or times of day, "
+                "--exclude it; if they are words, use --kind %s=text.",
+                column.name,
+                f"{distinct:,} different values in {sum(summary.counts):,} cells"
+                if unique
+                else f"over {limits.DISTINCT_VALUES:,} different values",
+                column.name,
+            )
         if self._public and not summary.many_values and len(summary.values) <= _MOST_ONE_HOT:
             blank = [""] if not summary.values or (summary.missing and not numeric) else []
             return encodings.Category(column.name, (*summary.values, *blank), numeric)
@@ -197,6 +236,54 @@ class Guesser:
                 f"{summary.min:.3g} to {summary.max:.3g}. Mend them, or --exclude the column."
             )
         return summary.mean, math.sqrt(summary.variance)
+
+
+def as_image(encoding: Encoding) -> Encoding:
+    """A flat array of a square length, as LEAF stores its images, gets its two axes back."""
+    if isinstance(encoding, encodings.Tensor) and len(encoding.shape) == 1:
+        side = math.isqrt(encoding.shape[0])
+        return replace(encoding, square=side >= 4 and side * side == encoding.shape[0])
+    return encoding
+
+
+def _is_prose(summary: ColumnSummary) -> bool:
+    if summary.many_values:
+        return summary.mean_words >= 2
+    cells, distinct = sum(summary.counts), len(summary.values)
+    if distinct <= min(100, cells / 5):
+        return False
+    pairs = zip(summary.values, summary.counts, strict=True)
+    words = sum(text.count_words(value) * count for value, count in pairs) / cells
+    is_mostly_unique = distinct > max(_MOST_GUESSED_CLASSES, cells / 2)
+    return words > 2 or (words > 1.5 and is_mostly_unique)
+
+
+def _is_too_fine(mean: float, deviation: float) -> bool:
+    """Whether float32 would lose the digits in which such numbers differ."""
+    return deviation > 0 and not (abs(mean) < 1e4 * deviation and 1e-30 < deviation < 1e30)
+
+
+def _refuse_quantities(label: Column) -> None:
+    """Many dates, or many numbers with a stray word among them, are hardly meant as classes."""
+    name, counts = label.name, dict(zip(label.summary.values, label.summary.counts, strict=True))
+    if len(counts) <= _MOST_GUESSED_CLASSES:
+        return
+    for kind, pattern in _LOOKS_LIKE.items():
+        strays = [value for value in counts if not pattern.fullmatch(value)]
+        if len(strays) <= len(counts) / 10 and (strays or kind == "date"):
+            other = f", and also {listing(strays, 3)}" if strays else ""
+            step = "mend or empty those cells" if strays else f"use --kind {name}=date"
+            raise InputError(
+                f"The label {name!r} holds {kind}s{other}, which would make {len(counts):,} "
+                f"classes. To predict a {kind}, {step}. For classes, use --task classification."
+            )
+
+
+def _ask_for_scales(names: Sequence[str]) -> str:
+    """A sentence to follow the request for classes, so that one retry is enough."""
+    if not names:
+        return ""
+    return f"Also declare the scale of {listing(names)}, as in --scale {names[0]}=MEAN:DEVIATION. "
 
 
 def _spelled(value: Any, label: str, cells: str) -> str:

@@ -34,6 +34,8 @@ class _Mlp:
 
 
 class _Cnn:
+    reads_images = True
+
     def __call__(self, net: Net, x: Value) -> Value:
         if x.ndim not in (3, 4) or min(x.shape[1:3]) < 4:
             raise InputError(
@@ -42,9 +44,11 @@ class _Cnn:
                 "Try --model mlp."
             )
         x = x[..., None] if x.ndim == 3 else x
-        for filters in (32, 64):
-            # The same function as pooling after the ReLU, on a quarter of the values.
-            x = ops.relu(ops.max_pool(net.conv(x, filters, 5)))
+        for name, filters in (("conv1", 32), ("conv2", 64)):
+            kernel = net.weight(f"{name}/kernel", (5, 5, x.shape[-1], filters))
+            bias = net.weight(f"{name}/bias", (filters,), 0.0)
+            # The same function as pooling after the bias and the ReLU, on a quarter of the values.
+            x = ops.relu(ops.max_pool(ops.conv2d(x, kernel)) + bias)
         x = ops.relu(net.dense(ops.reshape(x, (None, -1)), 512))
         return net.dense(x, net.outputs, name="output")
 

@@ -103,6 +103,8 @@ class Regression:
     mean: float
     deviation: float
     date: bool = False
+    # Whether it gets its units back after the model, because float32 would lose its digits.
+    outside: bool = False
 
     def loss(self, output: Value, cells: Value) -> Value:
         errors = ops.reshape(output, (-1,)) - ops.cast(self._standardized(cells), np.float32)
@@ -129,6 +131,8 @@ class Regression:
         }
 
     def predictions(self, output: Value) -> dict[str, Value]:
+        if self.outside:
+            return {"standardized": ops.reshape(output, (-1,))}
         return {"prediction": ops.reshape(output, (-1,)) * self.deviation + self.mean}
 
     def describe(self) -> str:

@@ -18,6 +18,7 @@ from beamfed.records.tensors import Array
 BYTES = 256  # 0 stands for the start of a text, and for padding
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
+_SPACED_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff]+")
 _hash_word = functools.lru_cache(maxsize=1 << 16)(hash_text)
 
 
@@ -30,6 +31,11 @@ def position_in(values: Sequence[str], column: Value) -> Value:
         known, column = np.array(list(map(hash_text, values)), np.uint64), ops.string_hash(column)
     matches = ops.cast(ops.equal(column[..., None], known), np.int32)
     return ops.max(matches * np.arange(1, len(values) + 1, dtype=np.int32), -1) - 1
+
+
+def count_words(text: str) -> int:
+    """Punctuation parts no words here, so that an id or a time of day is one."""
+    return len(_SPACED_WORD.findall(text))
 
 
 def bag_of_words(texts: Value, buckets: int) -> Value:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from beamfed.data import builtin
 from beamfed.data.dataset import Dataset, load
-from beamfed.data.names import fold
+from beamfed.data.names import fold, listing, quote
+from beamfed.learning.encodings import Category
 from beamfed.learning.features import Features
 
 _log = logging.getLogger(__name__)
@@ -24,8 +25,34 @@ def client_defaults(features: Features, source: Any) -> dict[str, Any]:
 
 def as_dataset(source: Any, features: Features | None) -> Dataset:
     if isinstance(source, Dataset):
+        if features:
+            _warn_of_ignored(source, features)
         return source
     return load(source, **(client_defaults(features, source) if features else {}))
+
+
+def _warn_of_ignored(data: Dataset, features: Features) -> None:
+    inputs = [e.column for e in features.encodings] or features.columns
+    used, objective = set(map(fold, inputs)), features.objective
+    chosen = {fold(n) for n in data.features or () if n != data.label and n not in data.exclude}
+    if (chosen and chosen != used) or used & set(map(fold, data.exclude)):
+        _log.warning("The model reads %s, whatever --features and --exclude say.", listing(inputs))
+    if data.task and objective and data.task != objective.kind:
+        _log.warning("The model's task is %s, so --task %s is ignored.", objective.kind, data.task)
+
+
+def warn_of_new_values(category: Category, counts: Mapping[str, int]) -> None:
+    """`counts` has the rows for each value of the column, or just for those that may be new."""
+    known = {"", *category.values}
+    if new := {value: count for value, count in counts.items() if value not in known}:
+        _log.warning(
+            "Rows whose %r training never saw, so that the model ignores the cell: %s, such as "
+            "%s. It knows: %s.",
+            category.column,
+            f"{sum(new.values()):,}",
+            quote(max(new, key=new.__getitem__)),
+            listing(category.values, 5),
+        )
 
 
 def aligned(data: Dataset, features: Features, names: Sequence[str], label: str | None) -> Dataset:

@@ -197,3 +197,31 @@ def test_clients_scored_alone_and_in_batches_add_up(tmp_path):
     assert (found["spread"]["min"], found["spread"]["mean"]) == pytest.approx(
         (own.min(), own.mean())
     )
+
+
+def test_a_label_too_fine_for_float32_keeps_its_digits(tmp_path):
+    x = np.random.default_rng(0).normal(size=100)
+    data = bf.load({"x": x, "y": 1e9 + 3 * x}, split_into=2, label="y")
+    run = bf.train(bf.fedavg(bf.models.linear(), epochs=30), data, out=tmp_path / "run", rounds=2)
+    for model in (run, run.export(tmp_path / "model.tflite")[0]):
+        bf.predict(model, {"x": x}, tmp_path / "out.csv")
+        found = np.array([float(row["prediction"]) for row in read(tmp_path / "out.csv")])
+        np.testing.assert_allclose(found - 1e9, 3 * x, atol=0.3)
+
+
+def test_new_categories_and_ignored_flags_are_told(run, rows, cli, tmp_path, caplog):
+    cities = ["OSLO", "OSLO", "", "Lima"]
+    changed = [{**row, "city": city} for row, city in zip(rows, cities, strict=False)]
+    path = write(tmp_path / "new.csv", changed)
+    for command in (["evaluate"], ["predict", "--out", tmp_path / "out.csv"]):
+        found = cli(*command, run.path, path, "--features", "rooms", "--task", "regression")
+        assert found.status == 0, found.err
+        for message in (": 2, such as 'OSLO'", "whatever --features", "regression is ignored"):
+            assert message in caplog.text
+        caplog.clear()
+
+
+def test_a_file_of_the_wrong_sort_points_to_its_command(rows, cli, tmp_path):
+    path = write(tmp_path / "new.csv", rows)
+    assert "evaluate takes a run" in cli("evaluate", tmp_path / "model.tflite", path).err
+    assert "beamfed partition" in cli("inspect", path).err
