@@ -21,10 +21,11 @@ import glob, os, sys
 from beamfed.cli.main import run
 
 made = []
-sys.addaudithook(lambda event, args: event in ("socket.connect", "socket.bind", "socket.getaddrinfo")
-                 and made.append((event, args[1:])))
+watched = ("socket.__new__", "socket.getaddrinfo", "socket.gethostbyname")
+sys.addaudithook(lambda event, args: event in watched and made.append((event, args[1:])))
 status = run(sys.argv[1:])
-links = [os.path.realpath(fd) for fd in glob.glob("/proc/self/fd/*") if int(os.path.basename(fd)) > 2]
+opened = [fd for fd in glob.glob("/proc/self/fd/*") if int(os.path.basename(fd)) > 2]
+links = list(map(os.path.realpath, opened))
 sys.exit(status or made + [link for link in links if "socket:" in link] or 0)
 """
 

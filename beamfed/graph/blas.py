@@ -13,6 +13,7 @@ import numpy as np
 from beamfed.records.tensors import Array
 
 _ROW_MAJOR, _PLAIN, _TRANSPOSED = 101, 111, 112
+_LEAST_FOR_A_CALL = 1 << 18  # multiplications; a stack of smaller products is quicker in one call
 
 
 @functools.cache
@@ -31,30 +32,31 @@ def _sgemm() -> Any:
 
 
 def add_product(c: Array, a: Array, b: Array, alpha: Any = 1.0) -> None:
-    """Changes `c`, which shares no memory with `a` or `b`."""
-    sgemm = _sgemm()
-    if (
+    """Changes `c`, which shares no memory with `a` or `b`. Each may be a stack of matrices."""
+    sgemm, stack = _sgemm(), c.shape[:-2]
+    rows, inner, columns = a.shape[-2], a.shape[-1], b.shape[-1]
+    if not (
         sgemm
-        and a.ndim == b.ndim == 2
         and a.dtype == b.dtype == c.dtype == np.float32
-        and (c.shape, a.shape[1]) == ((len(a), b.shape[1]), len(b))
+        and (a.shape[:-2], b.shape[:-1], c.shape[-2:]) == (stack, (*stack, inner), (rows, columns))
         and c.flags.carray
-        and c.size * len(b)
+        and c.size * inner
+        and (not stack or (len(stack) == 1 and rows * inner * columns >= _LEAST_FOR_A_CALL))
     ):
-        (a, order_a, step_a), (b, order_b, step_b) = _layout(a), _layout(b)
-        rows, columns = c.shape
-        sgemm(
-            _ROW_MAJOR, order_a, order_b, rows, columns, len(b), float(alpha),
-            a.ctypes.data, step_a, b.ctypes.data, step_b, 1.0, c.ctypes.data, columns,
-        )  # fmt: skip
-    elif a.size < b.size:
-        c += (a * alpha) @ b
-    else:
-        c += a @ (b * alpha)
+        c += (a * alpha) @ b if a.size < b.size else a @ (b * alpha)
+        return
+    (a, order_a, step_a), (b, order_b, step_b) = _layout(a), _layout(b)
+    sizes = _ROW_MAJOR, order_a, order_b, rows, columns, inner, float(alpha)
+    starts = [(x.ctypes.data, x.strides[0]) for x in (a, b, c)]
+    for i in range(len(c) if stack else 1):
+        at_a, at_b, at_c = (start + i * stride for start, stride in starts)
+        sgemm(*sizes, at_a, step_a, at_b, step_b, 1.0, at_c, columns)
 
 
-def _layout(matrix: Array) -> tuple[Array, int, int]:
-    flags = matrix.flags
-    if flags.f_contiguous and not flags.c_contiguous:
-        return matrix, _TRANSPOSED, len(matrix)
-    return np.ascontiguousarray(matrix), _PLAIN, matrix.shape[1]
+def _layout(x: Array) -> tuple[Array, int, int]:
+    """The array as BLAS can read it, whether that is transposed, and the step between lines."""
+    rows, columns = x.shape[-2:]
+    if x.strides[-2:] == (x.itemsize, rows * x.itemsize):
+        return x, _TRANSPOSED, rows
+    is_plain = x.strides[-2:] == (columns * x.itemsize, x.itemsize)
+    return x if is_plain else np.ascontiguousarray(x), _PLAIN, columns

@@ -29,6 +29,7 @@ _CODES: dict[DType, "pb.DataType.ValueType"] = {
     np.dtype(np.float64): pb.DT_DOUBLE,
     STRING: pb.DT_STRING,
 }
+_CONTENT_TAG = bytes([pb.Tensor.TENSOR_CONTENT_FIELD_NUMBER << 3 | 2])
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
@@ -67,6 +68,17 @@ def encode_tensor(array: Array) -> pb.Tensor:
     else:
         message.tensor_content = array.tobytes()
     return message
+
+
+def serialize_tensor(array: Array) -> bytes:
+    """The bytes of `encode_tensor(array)`, with one copy of the content where that makes three."""
+    if array.dtype == object or not array.size:
+        return encode_tensor(array).SerializeToString()
+    head = pb.Tensor(dtype=dtype_code(array.dtype))
+    head.tensor_shape.dim.extend(pb.TensorShape.Dim(size=size) for size in array.shape)
+    length = pb.TensorShape.Dim(size=array.nbytes).SerializeToString()[1:]  # as a varint
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return b"".join([head.SerializeToString(), _CONTENT_TAG, length, content])
 
 
 def decode_tensor(message: pb.Tensor) -> Array:

@@ -148,6 +148,7 @@ class Job:
                 raise failures.explain(error) from error
 
     def _run_here(self, element: Any, watch: Watch) -> None:
+        import_beam()
         from beamfed.runners.direct import ReusedPipeline
 
         self._reused = self._reused or ReusedPipeline(self._build, self._runner.options)

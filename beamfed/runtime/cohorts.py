@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,9 +20,16 @@ from beamfed.graph.scope import Scope
 from beamfed.graph.types import SequenceType, StructType, TensorType, Type, shape_fits
 from beamfed.records.tensors import Array, DType
 
-_USUAL_GROUPS = 32
+_MOST_SORTED = 8192
 _CLIENTS_A_GROUP = 256  # beyond the usual groups; a group's sum is sequential, so it stays short
 _READ_BYTES = 1 << 22
+
+
+class Grouping(NamedTuple):
+    """How many groups a cohort is dealt into."""
+
+    most: int
+    usual: int = 32
 
 
 @dataclass(frozen=True)
@@ -38,15 +45,15 @@ class Block:
 
 
 class Cohort(Protocol):
-    def groups(self, scope: Scope, most: int) -> list[Any]:
+    def groups(self, scope: Scope, grouping: Grouping) -> list[Any]:
         """At least one group, each a small value that may be shuffled."""
 
     def blocks(self, group: Any) -> Iterator[Block]: ...
 
 
-def deal(members: Any, most: int) -> list[Any]:
+def deal(members: Any, grouping: Grouping) -> list[Any]:
     count = len(members)
-    groups = max(1, min(count, most, max(_USUAL_GROUPS, count // _CLIENTS_A_GROUP)))
+    groups = max(1, min(count, grouping.most, max(grouping.usual, count // _CLIENTS_A_GROUP)))
     bounds = [count * i // groups for i in range(groups + 1)]
     return [members[start:stop] for start, stop in itertools.pairwise(bounds)]
 
@@ -58,8 +65,8 @@ class ListCohort:
     count: int
     leaves: Sequence[Sequence[Any]]
 
-    def groups(self, scope: Scope, most: int) -> list[range]:
-        return deal(range(self.count), most)
+    def groups(self, scope: Scope, grouping: Grouping) -> list[range]:
+        return deal(range(self.count), grouping)
 
     def blocks(self, group: range) -> Iterator[Block]:
         yield Block(
@@ -96,14 +103,14 @@ class StoreCohort:
             sampler,
         )
 
-    def groups(self, scope: Scope, most: int) -> list[Array | range]:
+    def groups(self, scope: Scope, grouping: Grouping) -> list[Array | range]:
         members = self.sampler(len(self.population), scope)
-        if _USUAL_GROUPS < len(members) <= _USUAL_GROUPS * _CLIENTS_A_GROUP:
+        if grouping.usual < len(members) <= _MOST_SORTED:
             # Clients of one size then share a group, where they can be batched.
             members = np.asarray(members, np.int64)
             sizes = self._store().sizes(self.population.positions(members))
             members = members[np.argsort(-np.asarray(sizes), kind="stable")]
-        return deal(members, most)
+        return deal(members, grouping)
 
     def blocks(self, group: Array | range) -> Iterator[Block]:
         store = self._store()

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from beamfed.federated.computation import Computation, decode_computation, encod
 from beamfed.protos import run_pb2 as pb
 from beamfed.protos.tensor_pb2 import Tensor
 from beamfed.records import files, tfrecord
-from beamfed.records.tensors import Array, decode_tensor, encode_tensor, sha256_of
+from beamfed.records.tensors import Array, decode_tensor, serialize_tensor, sha256_of
 from beamfed.runtime.history import SINGLE_ROUNDS, Commit, History, round_name, rounds_among
 
 __all__ = ["Commit", "RunDirectory", "is_run"]
@@ -85,9 +86,10 @@ class RunDirectory:
     def write_state(self, number: int, leaves: Sequence[Any]) -> str:
         """The server update: a `Tensor` record for each leaf. Returns its digest."""
         arrays = [np.asarray(leaf) for leaf in leaves]
-        payloads = (encode_tensor(array).SerializeToString() for array in arrays)
-        tfrecord.write_records(self.state_file(number), payloads)
-        return sha256_of(arrays)
+        with ThreadPoolExecutor(1) as aside:  # the other cores are idle while the server writes
+            digest = aside.submit(sha256_of, arrays)
+            tfrecord.write_records(self.state_file(number), map(serialize_tensor, arrays))
+        return digest.result()
 
     def read_state(self, number: int) -> list[Array]:
         path = self.state_file(number)

@@ -14,12 +14,12 @@ from beamfed.federated.split import split
 from beamfed.graph.function import Function
 from beamfed.graph.scope import Scope, scoped
 from beamfed.graph.types import TensorType, Type, tensor_within
-from beamfed.runtime.cohorts import Block
+from beamfed.runtime.cohorts import Block, Grouping
 from beamfed.runtime.tally import Totals
 
 _TALLY_BYTES = 1 << 30  # the most that all groups' totals may take, should they arrive unmerged
-_BATCH_BYTES = 1 << 20  # of the largest array of a batch of clients, so that it stays in the cache
-_LEAST_BATCH = 4
+_BATCH_BYTES = 1 << 23  # of the largest array of a batch of clients
+_LEAST_BATCH, _MOST_BATCH = 4, 128
 _REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
 
@@ -37,9 +37,11 @@ class Engine:
         self._reporters = [compile_function(a.report) for a in each]
 
     @property
-    def most_groups(self) -> int:
+    def grouping(self) -> Grouping:
+        """Work that can be batched goes in fewer groups, so that each fills a batch."""
         size = sum(np.asarray(leaf).nbytes for zero in self._zeros for leaf in zero)
-        return int(np.clip(_TALLY_BYTES // max(size, 1), 8, 1 << 16))
+        most = int(np.clip(_TALLY_BYTES // max(size, 1), 8, 1 << 16))
+        return Grouping(most, 8) if self._batch_size(rows=1) > 1 else Grouping(most)
 
     def prepare(self, arguments: Sequence[Any], scope: Scope) -> list[Any]:
         with scoped(scope):
@@ -49,7 +51,8 @@ class Engine:
         """The totals of one group's clients, accumulated in order."""
         totals = [[np.array(leaf, order="C") for leaf in zero] for zero in self._zeros]
         for block in blocks:
-            step = self._batch_size(block)
+            together = block.stacked and block.leaves and len(block.ids) > 1
+            step = self._batch_size(block.leaves[0].shape[1]) if together else 1
             for start in range(0, len(block.ids), step):
                 clients = range(start, min(start + step, len(block.ids)))
                 if len(clients) == 1 or not self._work_together(
@@ -106,12 +109,13 @@ class Engine:
                     totals[i] = self._accumulators[i](*totals[i], *(x[at, ...] for x in share))
         return True
 
-    def _batch_size(self, block: Block) -> int:
-        """By the plan and the block's shape alone, since batching changes the last bits."""
-        if not block.stacked or not block.leaves or len(block.ids) == 1 or self._backend != "numpy":
+    def _batch_size(self, rows: int) -> int:
+        """By the plan and the clients' size alone, since batching changes the last bits."""
+        if self._backend != "numpy":
             return 1
         fixed, per_row = self._largest_arrays
-        size = _BATCH_BYTES // max(fixed, per_row * int(block.leaves[0].shape[1]), 1)
+        largest = max(fixed, per_row * rows, 1)
+        size = min(_BATCH_BYTES // largest, _MOST_BATCH)
         return size if size >= _LEAST_BATCH and self._batched else 1
 
     @functools.cached_property

@@ -24,10 +24,11 @@ from beamfed.learning.encodings import Category
 from beamfed.learning.features import Features
 from beamfed.learning.objectives import Objective
 from beamfed.records import files
+from beamfed.records.late import import_beam
 from beamfed.records.tensors import STRING, Array
 from beamfed.runners import Runner, reporting
 from beamfed.runtime import other_data, tables
-from beamfed.runtime.cohorts import StoreCohort, deal
+from beamfed.runtime.cohorts import Grouping, StoreCohort, deal
 from beamfed.runtime.directory import RunDirectory, is_run
 from beamfed.runtime.jobs import invoke, scratch_folder
 from beamfed.runtime.run import Run
@@ -187,9 +188,8 @@ class _ClientScores:
     cohort: StoreCohort
 
     def run(self, runner: Runner) -> Iterator[pa.Table]:
-        import apache_beam as beam
-
-        groups = deal(range(len(self.cohort.population)), _MOST_GROUPS)
+        beam = import_beam()
+        groups = deal(range(len(self.cohort.population)), Grouping(_MOST_GROUPS))
         runner.run(
             lambda start: (
                 start

@@ -9,6 +9,7 @@ from typing import Any
 
 from beamfed.federated.computation import Computation
 from beamfed.records import files
+from beamfed.records.late import import_beam
 from beamfed.runners import Job, Runner, Watch, reporting
 from beamfed.runtime.cohorts import Cohort
 from beamfed.runtime.directory import RunDirectory
@@ -25,6 +26,7 @@ class RoundJobs:
         self._jobs: dict[tuple[int, ...], Job] = {}
 
     def run(self, first: int, evaluated: tuple[bool, ...], watch: Watch | None = None) -> None:
+        import_beam()
         from beamfed.runtime.transforms import blas_threads, build_rounds
 
         rounds = [self._stages if evaluate else self._stages[:1] for evaluate in evaluated]
@@ -45,8 +47,7 @@ def invoke(
 
     `arguments` are the leaves that are not at the clients. `settings` are a `Stage`'s.
     """
-    import apache_beam as beam
-
+    beam = import_beam()
     from beamfed.runtime.transforms import Aggregate, blas_threads
 
     if store := getattr(cohort, "path", None):

@@ -76,7 +76,7 @@ class Stage:
         return Scope(self.seed, number, secret=self.secret)
 
     def groups(self, number: int) -> list[Any]:
-        return self.cohort.groups(self.scope(number), self.engine.most_groups)
+        return self.cohort.groups(self.scope(number), self.engine.grouping)
 
     def broadcast(self, number: int) -> list[Any]:
         """Each worker derives it from the state's file, which spares the runner a side input."""

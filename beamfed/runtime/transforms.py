@@ -7,6 +7,7 @@ import collections
 import functools
 import itertools
 import os
+import pickle
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,6 +32,26 @@ class _Group:
     index: int
     count: int
     members: Any
+
+
+class _TallyCoder(beam.coders.Coder):
+    """Beam samples the sizes of elements, and would pickle a whole model for each sample."""
+
+    def encode(self, tally: Tally) -> bytes:
+        return pickle.dumps(tally, pickle.HIGHEST_PROTOCOL)
+
+    def decode(self, encoded: bytes) -> Any:
+        return pickle.loads(encoded)
+
+    def estimate_size(self, tally: Tally) -> int:
+        leaves = (x for totals in tally.nodes.values() for total in totals for x in total)
+        return sum(getattr(leaf, "nbytes", 0) for leaf in leaves)
+
+    def to_type_hint(self) -> type:
+        return Tally
+
+
+beam.coders.registry.register_coder(Tally, _TallyCoder)
 
 
 class Aggregate(beam.PTransform):
@@ -124,6 +145,8 @@ class _ClientWork(beam.DoFn):
         return Tally.of(group.ticket, group.count, group.index, totals)
 
 
+@beam.typehints.with_input_types(Tally)
+@beam.typehints.with_output_types(Tally)
 class _MergeTallies(beam.CombineFn):
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
@@ -140,6 +163,9 @@ class _MergeTallies(beam.CombineFn):
 
     def extract_output(self, tally: Tally) -> Tally:
         return tally
+
+    def get_accumulator_coder(self) -> _TallyCoder:
+        return _TallyCoder()
 
 
 def _finish(tally: Tally, stage: Stage) -> Ticket:

@@ -61,3 +61,13 @@ def test_add_product_in_any_layout(orders, shape):
     expected = c - 0.5 * (a @ b)
     blas.add_product(c, a, b, -0.5)
     np.testing.assert_allclose(c, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.mT.copy().mT, lambda x: x[::-1, ::-1]])
+def test_add_product_on_a_stack_of_large_matrices(view):
+    rng = np.random.default_rng(0)
+    c, a, b = (rng.random((3, *s), np.float32) for s in ((128, 96), (128, 32), (32, 96)))
+    a, b = view(a), view(b)
+    expected = c + 2 * (a @ b)
+    blas.add_product(c, a, b, 2)
+    np.testing.assert_allclose(c, expected, rtol=1e-5)

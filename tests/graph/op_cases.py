@@ -105,6 +105,7 @@ for _op, _function in [
     like_numpy(_op, _function, real(2, 1, 3), real(4, 1))
 like_numpy("Add", np.add, real(1, 3), real(4, 3))
 like_numpy("Add", np.add, TEXT, "!")
+case("AddN", OPS["AddN"], lambda *xs: sum(xs), real(2, 3), real(3), real(2, 3))
 like_numpy("Mul", lambda x, y: x * x * y, real(3), real())
 like_numpy("Mul", np.multiply, ints(0, 256, 4, dtype=np.uint8), ints(0, 256, 4, dtype=np.uint8))
 like_numpy("FloorDiv", np.floor_divide, [7, -7, 7, -7, 3, -3], [2, 2, -2, -2, 0, 0])

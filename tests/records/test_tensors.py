@@ -5,7 +5,13 @@ from tensorboard.util import tensor_util
 
 from beamfed.errors import InputError
 from beamfed.protos import tensor_pb2 as pb
-from beamfed.records.tensors import canonical_dtype, decode_tensor, encode_tensor, sha256_of
+from beamfed.records.tensors import (
+    canonical_dtype,
+    decode_tensor,
+    encode_tensor,
+    serialize_tensor,
+    sha256_of,
+)
 
 NUMBERS = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
 
@@ -76,3 +82,11 @@ def test_a_digest_covers_dtype_shape_and_content_but_not_layout():
     texts = np.array(["ab", "c"], object), np.array(["a", "bc"], object)
     different = [x, x.reshape(3, 2), x.view(np.uint32), x + 1, *texts]
     assert len({sha256_of([array]) for array in different}) == len(different)
+
+
+@pytest.mark.parametrize(
+    "array",
+    [np.array(2.5), np.zeros((0, 3)), np.arange(600).reshape(20, 30).T, np.array(["é"], object)],
+)
+def test_the_quick_serializer_gives_protobufs_bytes(array):
+    assert serialize_tensor(array) == encode_tensor(array).SerializeToString()

@@ -7,7 +7,7 @@ import beamfed as bf
 from beamfed.backends.failures import KernelError
 from beamfed.data.sampling import Everyone, Population, Uniform, hold_out
 from beamfed.graph.scope import Scope
-from beamfed.runtime.cohorts import Block, StoreCohort, data_type, deal
+from beamfed.runtime.cohorts import Block, Grouping, StoreCohort, data_type, deal
 from beamfed.runtime.engine import Engine
 
 ROWS = bf.type_at_clients(bf.SequenceType(np.int32))
@@ -70,7 +70,7 @@ def test_a_failure_names_the_client_and_the_op(stacked):
 
 @pytest.mark.parametrize("count", [0, 1, 31, 1000, 100_000])
 def test_groups_hold_each_member_once(count):
-    groups = deal(range(count), most=64)
+    groups = deal(range(count), Grouping(64))
     assert 1 <= len(groups) <= 64
     assert [member for group in groups for member in group] == list(range(count))
 
@@ -103,7 +103,7 @@ def test_a_stores_clients_come_once_each_with_their_own_rows(tmp_path):
     cohort = StoreCohort.of(store, data_type(store), Population.of(90), Everyone())
     seen = [
         (int(client), rows.tolist())
-        for group in cohort.groups(Scope(), 64)
+        for group in cohort.groups(Scope(), Grouping(64))
         for block in cohort.blocks(group)
         for client, rows in zip(block.ids, block.leaves[0], strict=True)
     ]

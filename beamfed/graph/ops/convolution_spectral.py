@@ -21,7 +21,7 @@ from beamfed.graph.ops.windows import Window
 from beamfed.records.tensors import Array
 
 _LEAST_GAIN = 3  # its many small products run at a lower rate than the direct method's large ones
-_BLOCK_BYTES = 1 << 19
+_BLOCK_BYTES = 1 << 20
 
 
 class Bases(NamedTuple):
@@ -130,10 +130,7 @@ def _contract(
 ) -> Array:
     """Each operand is [height, width, rows, columns]: a matrix at each pixel."""
     down, across = result_bases
-    a_rows, b_rows = (
-        (bases[0] @ x.reshape(len(x), -1)).reshape(len(down), x.shape[1], -1)
-        for x, bases in ((a, a_bases), (b, b_bases))
-    )
+    a_rows, b_rows = _along_height(a_bases[0], a), _along_height(b_bases[0], b)
     shape = product(a[0, 0], b[0, 0]).shape
     rows = np.empty((len(down), across.shape[1], shape[0] * shape[1]), a.dtype)
     # The second transform, the product and its way back go a few rows at a time, in the cache.
@@ -145,4 +142,12 @@ def _contract(
         right = (b_bases[1] @ b_rows[block]).reshape(-1, *b.shape[2:])
         found = product(left, right).reshape(-1, len(across), rows.shape[2])
         np.matmul(across.T, found, out=rows[block])
-    return (down.T @ rows.reshape(len(down), -1)).reshape(down.shape[1], across.shape[1], *shape)
+    return _along_height(down.T, rows).reshape(down.shape[1], across.shape[1], *shape)
+
+
+def _along_height(matrix: Array, x: Array) -> Array:
+    """A column of pixels at a time, since BLAS skips its repacking for small products."""
+    columns = x.reshape(*x.shape[:2], -1).swapaxes(0, 1)
+    result = np.empty((len(matrix), *columns.shape[::2]), x.dtype)
+    np.matmul(matrix, columns, out=result.swapaxes(0, 1))
+    return result

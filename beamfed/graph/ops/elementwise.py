@@ -1,5 +1,6 @@
 """Ops that work element by element, with NumPy's broadcasting."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -195,6 +196,21 @@ _relu_gradient = _define(
     FLOAT,
     lambda g, z, _, x: _relu_gradient(g, x),
 )
+
+
+def _add_n_type(*inputs: TensorType) -> TensorType:
+    shape = rules.broadcast_shapes(*(t.shape for t in inputs))
+    return TensorType(rules.common_dtype(inputs, NUMBER), shape)
+
+
+register_op(
+    "AddN",
+    "inputs* -> sum",
+    type_rule=_add_n_type,
+    kernel=lambda *inputs: functools.reduce(np.add, inputs),
+    gradient=lambda g, y, *inputs: [unbroadcast(g, x, inputs) for x in inputs],
+)
+NAMES.add("AddN")
 
 
 def _select_type(condition: TensorType, t: TensorType, e: TensorType) -> TensorType:

@@ -31,6 +31,9 @@ def _matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> Array:
     if a.ndim > 2 == b.ndim and a.flags.c_contiguous and a.size:
         # One tall product is faster than a stack of short ones.
         return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
+    if transpose_b and 4 * a.shape[-2] <= min(b.shape[-2:]):
+        # BLAS repacks a transposed right operand slowly, so the large one goes on the left.
+        return (b.mT @ a.mT).mT
     return a @ b
 
 
