@@ -195,7 +195,7 @@ def load(
     if isinstance(source, str) and builtin.is_named(source):
         return _of_builtin(source, given)
     if isinstance(source, Store):
-        return _of_store(source, given)
+        return _of_store(source, source.path, given)
     listed = source if isinstance(source, list | tuple) else [source]
     if listed and all(isinstance(path, str | os.PathLike) for path in listed):
         return _of_paths([os.fspath(path) for path in listed], given)
@@ -217,7 +217,7 @@ def _of_builtin(name: str, given: dict[str, Any]) -> Dataset:
     return Dataset(name=name, _parts=tuple(parts), _public=True, **given)
 
 
-def _of_store(store: Store, given: dict[str, Any]) -> Dataset:
+def _of_store(store: Store, name: str, given: dict[str, Any]) -> Dataset:
     saved = origin.saved_settings(store)
     client = given["client"]
     if client not in store.columns:
@@ -245,7 +245,7 @@ def _of_store(store: Store, given: dict[str, Any]) -> Dataset:
     # A label that was not named when the store was built may be missing from some rows.
     unlabelled = label not in (None, store.manifest.label) and store.columns[label].summary.missing
     return Dataset(
-        name=store.path,
+        name=name,
         _parts=tuple(sources.of_store(store)),
         _store=None if given["split_into"] or client or unlabelled else store,
         _public=store.manifest.public,
@@ -262,7 +262,7 @@ def _of_paths(paths: list[str], given: dict[str, Any]) -> Dataset:
                 f"{path} is built in, and cannot be read with {others}. Give it alone."
             )
     if len(paths) == 1 and is_store(paths[0]):
-        return _of_store(Store(paths[0]), given)
+        return _of_store(Store(paths[0]), paths[0], given)
     parts = sources.of_paths(paths, given["client_per_file"])
     words = {w for part in parts for w in re.split("[^a-z0-9]+", os.path.basename(part.name))}
     if "train" in words and words & {"test", "t10k"}:

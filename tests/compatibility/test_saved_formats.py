@@ -98,8 +98,8 @@ def save(folder):
     from beamfed.graph import core
 
     core.user_location = str
-    os.mkdir(scratch := "/tmp/beamfed")  # a run records where its store was
-    os.chdir(scratch)
+    folder.mkdir()
+    os.chdir(folder)
     store = bf.load({"user": USERS, **COLUMNS}, client="user", label="bought").partition("store")
     expected = {"fingerprint": store.fingerprint}
     for name, flags in RUNS.items():
@@ -118,7 +118,6 @@ def save(folder):
     graph.op_builder("Add", "y").add_input(x).add_input(x).build()
     Path("graph.pb").write_bytes(bf.graph.to_bytes(graph))
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
-    shutil.move(scratch, folder)
 
 
 if __name__ == "__main__":
