@@ -1,6 +1,6 @@
 """How a round's time and the peak memory grow with the cohort, the rounds and the model.
 
-python -m benchmarks.scaling [--only cohort rounds model] [--plot docs/cohort.png]
+python -m benchmarks.scaling [--only cohort rounds model start] [--plot docs/cohort.png]
 """
 
 import argparse
@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 COHORTS = (10, 100, 1_000, 10_000, 100_000)
@@ -76,8 +77,20 @@ def by_model(folder: Path) -> None:
     print(f"Peak MB with 25 million parameters: {peak:.0f}")
 
 
+def start_up() -> None:
+    def seconds(*command: object) -> float:
+        started = time.perf_counter()
+        subprocess.run(command, capture_output=True, check=True)
+        return time.perf_counter() - started
+
+    ours = Path(sys.executable).with_name("beamfed"), "--help"
+    turns = [(seconds(*ours), seconds(sys.executable, "-c", "import numpy")) for _ in range(9)]
+    helping, starting = map(statistics.median, zip(*turns, strict=True))
+    print(f"--help takes {helping / starting:.1f} times as long as starting Python with NumPy")
+
+
 def main() -> None:
-    parts = ["cohort", "rounds", "model"]
+    parts = ["cohort", "rounds", "model", "start"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--plot", help="where to draw time against cohort size")
@@ -91,6 +104,8 @@ def main() -> None:
             by_rounds(folder)
         if "model" in arguments.only:
             by_model(folder)
+        if "start" in arguments.only:
+            start_up()
 
 
 if __name__ == "__main__":
