@@ -4,7 +4,7 @@ A client starts each round with a new state. The server's gradient is the mean o
 updates, where an update is the weights that a client got less those that it reached.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -124,14 +124,22 @@ def adam(
     tau: float = 1e-3,
     weight_decay: float = 0.0,
     schedule: Schedule | None = None,
-) -> Adaptive:
+) -> Optimizer:
     """Divides the mean gradient by the root of a running mean of its square, plus `tau`."""
     return Adaptive(rate, momentum, weight_decay, schedule, "adam", beta2, tau)
 
 
-def yogi(rate: float, **settings: Any) -> Optimizer:
-    """With `adam`'s settings. The second moment moves by a step that the gradient alone sizes."""
-    return replace(adam(rate, **settings), rule="yogi")
+def yogi(
+    rate: float,
+    *,
+    momentum: float = 0.9,
+    beta2: float = 0.99,
+    tau: float = 1e-3,
+    weight_decay: float = 0.0,
+    schedule: Schedule | None = None,
+) -> Optimizer:
+    """Like `adam`, but the second moment moves by a step that the gradient alone sizes."""
+    return Adaptive(rate, momentum, weight_decay, schedule, "yogi", beta2, tau)
 
 
 def adagrad(
