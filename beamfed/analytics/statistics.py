@@ -122,6 +122,8 @@ def heavy_hitters(values: Any, top: int = 20, capacity: int = CAPACITY) -> Any:
     Exact for up to `capacity` different values. `undercount` never exceeds the number of values
     divided by `capacity`. Of equally common values, the smaller comes first.
     """
+    if top < 0:
+        raise ValueError(f"top is a number of values, and cannot be {top}.")
 
     def read(table: Table) -> dict[str, Value]:
         order = ops.argsort(-table.counts)[:top]

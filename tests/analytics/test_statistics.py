@@ -55,6 +55,11 @@ def test_integers_stay_exact_or_fail():
         bf.analytics.sum([[2**62], [2**62]])
 
 
+def test_a_negative_top_is_refused():
+    with pytest.raises(ValueError, match="cannot be -1"):
+        bf.analytics.heavy_hitters([[1, 1, 2], [3]], top=-1)
+
+
 def test_they_serve_in_a_round_of_ones_own():
     @bf.process(0)
     def summary(state, data):
