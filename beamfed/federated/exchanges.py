@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from beamfed.federated import nodes, values
 from beamfed.federated.aggregations import federated_aggregate
 from beamfed.federated.computation import Computation
 from beamfed.federated.placed import Placed
 from beamfed.federated.split import split
 from beamfed.graph import ops, tracing
+from beamfed.graph.arrays import empty_stack
 from beamfed.graph.core import Operation, Output, Value
 from beamfed.graph.function import Function, ancestors
 from beamfed.graph.types import CLIENTS, SequenceType, TensorType, Type, leaf_types, tensor_within
-from beamfed.records.tensors import storage_dtype
 
 
 def exchanges(function: Function) -> list[Function]:
@@ -77,10 +75,9 @@ def _brought(result: Value, promised: Type) -> Value:
 
 
 def _stack_of_clients(placed: Placed) -> Any:
-    member = tensor_within(placed.type_signature)
     return federated_aggregate(
         placed,
-        np.zeros([0, *(d or 0 for d in member.dims)], storage_dtype(member.dtype)),
+        empty_stack(tensor_within(placed.type_signature)),
         lambda rows, x: ops.concatenate([rows, x[None]]),
         lambda left, right: ops.concatenate([left, right]),
         lambda rows: rows,

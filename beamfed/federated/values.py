@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from beamfed.graph import tree
-from beamfed.graph.arrays import as_array
+from beamfed.graph.arrays import as_array, empty_stack
 from beamfed.graph.types import (
     FederatedType,
     SequenceType,
@@ -156,5 +156,4 @@ def _sequence_leaves(value: Any, element: Type) -> list[Any]:
 def _dense(column: list[Any], leaf: Type) -> Any:
     if not isinstance(leaf, TensorType) or leaf.size is None:
         return column
-    empty = np.zeros((0, *(d or 0 for d in leaf.dims)), storage_dtype(leaf.dtype))
-    return np.stack(column) if column else empty
+    return np.stack(column) if column else empty_stack(leaf)

@@ -29,6 +29,11 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
     return converted
 
 
+def empty_stack(element: TensorType) -> Array:
+    """No elements, along a new first axis. A dimension that is not known has length 0."""
+    return np.zeros([0, *(d or 0 for d in element.dims)], storage_dtype(element.dtype))
+
+
 def _has_dtype(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and _has_dtype(value[0])

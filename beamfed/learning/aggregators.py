@@ -124,6 +124,7 @@ class Quantize(Aggregator):
 
         scales = 4 * len(_sizes(uploads))
         changes = {"bits": self.bits, "extra_bytes": uploads.extra_bytes + scales}
+        # Renaming this class or its field would change the keys, and so every run's bits.
         return Aggregated(rest(uploads.map(_keyed(quantized, repr(self)), **changes)))
 
 

@@ -149,7 +149,7 @@ def _take_points(x: Value, coordinates: Sequence[Value]) -> Value:
     return take(shapes.reshape(x, (math.prod(dims[:rank]), *dims[rank:])), flat, 0)
 
 
-def _where_type(condition: TensorType) -> TensorType:
+def _flatnonzero_type(condition: TensorType) -> TensorType:
     rules.common_dtype([condition], rules.BOOL)
     return TensorType(np.int32, [None])
 
@@ -157,7 +157,7 @@ def _where_type(condition: TensorType) -> TensorType:
 _FLATNONZERO = register_op(
     "FlatNonZero",
     "input -> index",
-    type_rule=_where_type,
+    type_rule=_flatnonzero_type,
     kernel=lambda x: np.flatnonzero(x).astype(np.int32),
     memory="new",
 )

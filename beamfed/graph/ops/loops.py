@@ -3,13 +3,13 @@
 When it runs, a sequence is anything with a length and elements: an array, or a list of arrays.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from beamfed.graph import gradients, tracing, tree
+from beamfed.graph.arrays import empty_stack
 from beamfed.graph.core import Output, Value
 from beamfed.graph.function import Function
 from beamfed.graph.locations import at_user_line
@@ -24,7 +24,7 @@ from beamfed.graph.types import (
     is_assignable,
     leaf_types,
 )
-from beamfed.records.tensors import Array, storage_dtype
+from beamfed.records.tensors import Array
 
 
 def _element_of(sequence: Type) -> Type:
@@ -122,9 +122,7 @@ def _scan_gradient(
 def _stack(sequence: Any, element: TensorType) -> Array:
     if isinstance(sequence, np.ndarray):
         return sequence
-    if len(sequence):
-        return np.stack(sequence)
-    return np.zeros([0, *(d or 0 for d in element.dims)], storage_dtype(element.dtype))
+    return np.stack(sequence) if len(sequence) else empty_stack(element)
 
 
 def _stack_type(sequence: Type, *, element: TensorType) -> TensorType:
@@ -309,14 +307,12 @@ def settled_carry(
             raise _Widen(wider) from None
         return tracing.wrap(carry_type, iter(leaves)), found[1]
 
-    for attempt in itertools.count():
+    for _ in range(4 * len(leaf_types(carry_type)) + 2):
         try:
             return carry_type, tracing.trace(checked, carry_type, row_type)
         except _Widen as widen:
-            if attempt > 4 * len(leaf_types(carry_type)):
-                raise ShapeError(at_user_line(f"The carry {carry_type} keeps changing.")) from None
             carry_type = widen.args[0]
-    raise AssertionError("unreachable")
+    raise ShapeError(at_user_line(f"The carry {carry_type} keeps changing."))
 
 
 def _widened(current: Type, initial: Any, returned: Any) -> Type:

@@ -94,7 +94,8 @@ def random_bits(key: Value, shape: Any = ()) -> Value:
 
 def random_uniform(key: Value, shape: Any = (), dtype: Any = np.float32) -> Value:
     """Floats in [0, 1)."""
-    return _unit_interval(random_bits(key, shape), dtype)
+    digits = np.finfo(dtype).nmant + 1
+    return ew.cast(random_bits(key, shape) >> (64 - digits), dtype) * 2.0**-digits
 
 
 def random_normal(key: Value, shape: Any = (), dtype: Any = np.float32) -> Value:
@@ -104,8 +105,3 @@ def random_normal(key: Value, shape: Any = (), dtype: Any = np.float32) -> Value
 
 def random_permutation(key: Value, n: Value) -> Value:
     return sorting.argsort(random_bits(key, (n,)))
-
-
-def _unit_interval(bits: Value, dtype: Any) -> Value:
-    digits = np.finfo(dtype).nmant + 1
-    return ew.cast(bits >> (64 - digits), dtype) * 2.0**-digits
