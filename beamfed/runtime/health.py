@@ -1,4 +1,4 @@
-"""Notices when training cannot go well, or has not."""
+"""Notices when training cannot go well, or has not. A damaged commit has no metrics."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 def stop_if_diverged(commits: Sequence[Commit]) -> None:
     recent = [commit.metrics for commit in commits[-_ROUNDS_OF_DIVERGENCE:]]
     if len(recent) == _ROUNDS_OF_DIVERGENCE and all(
-        metrics["train/dropped"] and not metrics["train/examples"] for metrics in recent
+        metrics.get("train/dropped") and not metrics["train/examples"] for metrics in recent
     ):
         raise JobError(
             f"Every client's update was non-finite for {len(recent)} rounds, up to round "
@@ -29,10 +29,10 @@ def stop_if_diverged(commits: Sequence[Commit]) -> None:
 
 
 def warn_if_diverging(history: Sequence[Mapping[str, Any]]) -> None:
-    losses = [row["train/loss"] for row in history if row["train/loss"]]
+    losses = [row["train/loss"] for row in history if row.get("train/loss")]
     if losses and losses[-1] > min(_GROWTH * losses[0], _HUGE_LOSS):
         _log.warning("Training diverged: the loss has reached %.3g. %s", losses[-1], _ADVICE)
-    elif dropped := history[-1]["train/dropped"]:
+    elif dropped := history[-1].get("train/dropped"):
         _log.warning("The last round dropped non-finite updates: %d. %s", dropped, _ADVICE)
 
 

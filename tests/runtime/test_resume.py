@@ -124,6 +124,15 @@ def test_a_damaged_last_round_is_computed_again(run, goes_on, caplog, name, dama
     goes_on()
 
 
+@pytest.mark.parametrize("number", [2, 5])
+def test_training_goes_on_past_a_round_whose_metrics_are_lost(trained, run, again, number):
+    cut_short(run / "history" / f"round-{number:06}.tfrecord")
+    (run / "states" / f"round-{number - 1:06}.tfrecord").unlink(missing_ok=True)
+    found = again(rounds=9).json
+    assert found["state_sha256"] == bf.open_run(trained / "9").state_sha256
+    assert [row["round"] for row in found["history"] if "train/loss" not in row] == [number]
+
+
 def test_a_finished_run_is_repaired_whatever_rounds_is_asked_for(trained, run, again):
     cut_short(run / "states" / "round-000006.tfrecord")
     assert outcome(again(rounds=2).json) == outcome(bf.open_run(trained / "6").summary())
