@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from beamfed.cli.common import BeamCommand, example, json_option, print_json, print_table, show
+from beamfed.cli.common import (
+    BeamCommand,
+    example,
+    json_option,
+    print_json,
+    print_table,
+    shortened,
+    show,
+)
 from beamfed.cli.data_options import data_options, dataset_from
 from beamfed.errors import InputError
 
@@ -94,7 +102,7 @@ def _print_bars(counts: dict[str, int]) -> None:
     most = max([1, *counts.values()])
     print_table(
         (
-            label if len(label) <= _LABEL_WIDTH else label[: _LABEL_WIDTH - 3] + "...",
+            shortened(label, _LABEL_WIDTH),
             show(count).rjust(len(show(most))),
             "#" * -(-count * _BAR_WIDTH // most),
         )

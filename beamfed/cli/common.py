@@ -1,4 +1,4 @@
-"""What all commands share: Beam's flags, `--json`, and tables."""
+"""What all commands share: Beam's flags, `--json`, tables, and small pieces of text."""
 
 import json
 import re
@@ -81,3 +81,16 @@ def show(value: object) -> str:
     if isinstance(value, int) and not isinstance(value, bool):
         return f"{value:,}"
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def comma_list(text: str | None) -> list[str]:
+    """The items of an option such as `--features A,B`."""
+    return [item.strip() for item in (text or "").split(",") if item.strip()]

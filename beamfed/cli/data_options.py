@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from beamfed.cli.common import options
+from beamfed.cli.common import comma_list, options
 from beamfed.errors import InputError
 
 if TYPE_CHECKING:
@@ -63,9 +63,9 @@ def dataset_from(source: str | Sequence[str], options: dict[str, Any], seed: int
     given = {key: value for key in _KEYS if (value := options.pop(key, None)) is not None}
     for key in ("features", "exclude"):
         if key in given:
-            given[key] = _items(given[key])
+            given[key] = comma_list(given[key])
     columns = {}
-    for item in _items(",".join(given.pop("kind", ()))):
+    for item in comma_list(",".join(given.pop("kind", ()))):
         name, has_kind, kind = item.rpartition("=")
         if not has_kind:
             raise InputError(f"--kind takes COL=KIND, as in --kind {item}=category.")
@@ -74,7 +74,3 @@ def dataset_from(source: str | Sequence[str], options: dict[str, Any], seed: int
         if key in given and given.get("scheme") != scheme:
             raise InputError(f"--{key.replace('_', '-')} goes with --scheme {scheme}.")
     return load(source, columns=columns, seed=seed, **given)
-
-
-def _items(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",") if item.strip()]

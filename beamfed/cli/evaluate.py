@@ -4,7 +4,15 @@ from typing import Any
 
 import click
 
-from beamfed.cli.common import BeamCommand, example, json_option, print_json, print_table, show
+from beamfed.cli.common import (
+    BeamCommand,
+    counted,
+    example,
+    json_option,
+    print_json,
+    print_table,
+    show,
+)
 from beamfed.cli.data_options import data_options, dataset_from
 
 
@@ -36,9 +44,8 @@ def command(run: str, data: tuple[str, ...], as_json: bool, **given: Any) -> Non
         print_json(found)
         return
     spread, clients = found.pop("spread"), found.pop("clients")
-    count = found.pop("examples")
-    examples = f"{count:,} example{'s' * (count != 1)}"
-    examples += f" of {clients:,} client{'s' * (clients != 1)}" if clients else ""
+    examples = counted(found.pop("examples"), "example")
+    examples += f" of {counted(clients, 'client')}" if clients else ""
     click.echo(f"{show(run)} after round {found.pop('round')}, on {examples}")
     print_table(row for row in found.items() if row != ("unseen_labels", 0))
     if spread and "mean" in spread and clients > 1:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from beamfed.cli.common import print_json, print_table, show
+from beamfed.cli.common import counted, print_json, print_table, shortened, show
 
 if TYPE_CHECKING:
     from beamfed.runtime.run import Run
@@ -58,7 +58,7 @@ def show_run(run: "Run", path: str, as_json: bool) -> None:
 def _show_last_round(run: "Run", path: str) -> None:
     history = run.history
     seconds = sum(row["seconds"] for row in history)
-    click.echo(f"{show(path)}: {run.round:,} round{'s' * (run.round != 1)} in {seconds:.1f} s")
+    click.echo(f"{show(path)}: {counted(run.round, 'round')} in {seconds:.1f} s")
     last = history[-1] if history else {}
     rows = [
         (name, _brief(value)) for name, value in last.items() if name not in ("round", "seconds")
@@ -87,4 +87,4 @@ def _plain(value: Any) -> Any:
 
 def _brief(value: Any) -> str:
     text = ", ".join(map(_brief, value)) if isinstance(value, list) else show(value)
-    return text if len(text) <= 72 else text[:69] + "..."
+    return shortened(text, 72)

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from beamfed.cli.common import print_json, print_table, show
+from beamfed.cli.common import counted, print_json, print_table, shortened, show
 
 _MOST_COLUMNS = 40
 
@@ -18,7 +18,7 @@ def show_store(path: str, as_json: bool, *, with_notes: bool = True) -> None:
     if as_json:
         print_json(facts)
         return
-    counts = _count(facts["clients"], "client"), _count(facts["examples"], "row")
+    counts = counted(facts["clients"], "client"), counted(facts["examples"], "row")
     click.echo(f"{show(path)}: {', '.join(counts)}\n")
     rows = [
         (name, column["type"], column["missing"] or "", _contents(column))
@@ -56,14 +56,10 @@ def _contents(column: dict[str, Any]) -> str:
         return "nothing"
     if column["distinct"] is None:
         return f"many values, of {column['mean_words']:.1f} words on average"
-    common = ", ".join(v if len(v) <= 16 else v[:13] + "..." for v in column["commonest"][:3])
-    return f"{_count(column['distinct'], 'value')}: {common}" + (
+    common = ", ".join(shortened(value, 16) for value in column["commonest"][:3])
+    return f"{counted(column['distinct'], 'value')}: {common}" + (
         ", ..." if column["distinct"] > 3 else ""
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _day(seconds: float) -> str:

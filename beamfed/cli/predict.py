@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from beamfed.cli.common import example, json_option, print_json, show
+from beamfed.cli.common import comma_list, counted, example, json_option, print_json, show
 from beamfed.cli.data_options import data_options, dataset_from
 
 
@@ -27,10 +27,8 @@ def command(
     """
     import beamfed as bf
 
-    kept = [name.strip() for name in (keep or "").split(",") if name.strip()]
-    found = bf.predict(model, dataset_from(data, given), keep=kept, **given)
+    found = bf.predict(model, dataset_from(data, given), keep=comma_list(keep), **given)
     if as_json:
         print_json(found)
     else:
-        rows = found["rows"]
-        click.echo(f"Wrote {rows:,} prediction{'s' * (rows != 1)} to {show(given['out'])}")
+        click.echo(f"Wrote {counted(found['rows'], 'prediction')} to {show(given['out'])}")

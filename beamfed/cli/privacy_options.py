@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from beamfed.cli.common import options
+from beamfed.cli.common import comma_list, options
 from beamfed.errors import InputError
 
 privacy_options = options(
@@ -57,10 +57,9 @@ def privacy_from(arguments: dict[str, Any]) -> dict[str, Any]:
         if not is_private and value is not None and value is not False:
             flag = "reproducible-noise" if key == "reproducible" else key.replace("_", "-")
             raise InputError(f"--{flag} is for a private run. Add --epsilon or --noise-multiplier.")
-    labels = arguments.pop("labels") or ""
     return {
         "privacy": Privacy(**amounts, **others) if is_private else None,
-        "labels": [label.strip() for label in labels.split(",") if label.strip()],
+        "labels": comma_list(arguments.pop("labels")),
         "scales": dict(map(_scale, arguments.pop("scale"))),
     }
 

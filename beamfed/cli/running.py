@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from beamfed.cli.common import json_option, options, print_json, print_table, show
+from beamfed.cli.common import counted, json_option, options, print_json, print_table, show
 from beamfed.errors import InputError, JobError, suggest
 
 run_options = options(
@@ -78,7 +78,7 @@ class ProgressBar(contextlib.AbstractContextManager["ProgressBar"]):
             return
         count = notes["clients"]
         share = f", {self._cohort:,} of them a round" if (self._cohort or count) < count else ""
-        clients = f"{count:,} client{'s' * (count != 1)}"
+        clients = counted(count, "client")
         click.echo(f"Running on {clients} of {show(notes['data'])}{share}.", err=True)
         print_table(notes.get("inferred", ()), err=True)
         if "features" in notes and re.fullmatch("synthetic(:.*)?", notes["data"]):

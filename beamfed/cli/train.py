@@ -55,7 +55,7 @@ def command(
     Beam's flags, such as --runner, pass through.
     """
     from beamfed.records import files
-    from beamfed.runtime.private import STATEMENT_FILE
+    from beamfed.runtime.directory import STATEMENT_FILE
     from beamfed.runtime.training import Training, train
 
     out = out or running.default_out(data)

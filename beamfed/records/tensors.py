@@ -61,8 +61,7 @@ def dtype_from_code(code: "pb.DataType.ValueType") -> DType:
 
 
 def encode_tensor(array: Array) -> pb.Tensor:
-    message = pb.Tensor(dtype=dtype_code(array.dtype))
-    message.tensor_shape.dim.extend(pb.TensorShape.Dim(size=size) for size in array.shape)
+    message = _head(array)
     if message.dtype == pb.DT_STRING:
         message.string_val.extend(text.encode(errors="surrogatepass") for text in array.flat)
     else:
@@ -74,11 +73,19 @@ def serialize_tensor(array: Array) -> bytes:
     """The bytes of `encode_tensor(array)`, with one copy of the content where that makes three."""
     if array.dtype == object or not array.size:
         return encode_tensor(array).SerializeToString()
-    head = pb.Tensor(dtype=dtype_code(array.dtype))
-    head.tensor_shape.dim.extend(pb.TensorShape.Dim(size=size) for size in array.shape)
     length = pb.TensorShape.Dim(size=array.nbytes).SerializeToString()[1:]  # as a varint
-    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    return b"".join([head.SerializeToString(), _CONTENT_TAG, length, content])
+    return b"".join([_head(array).SerializeToString(), _CONTENT_TAG, length, _content(array)])
+
+
+def _head(array: Array) -> pb.Tensor:
+    message = pb.Tensor(dtype=dtype_code(array.dtype))
+    message.tensor_shape.dim.extend(pb.TensorShape.Dim(size=size) for size in array.shape)
+    return message
+
+
+def _content(array: Array) -> memoryview:
+    """The bytes in C order, copied only if they do not lie so."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def decode_tensor(message: pb.Tensor) -> Array:
@@ -114,5 +121,5 @@ def sha256_of(arrays: Iterable[Array]) -> str:
         if array.dtype == object:
             digest.update(encode_tensor(array).SerializeToString())
         else:
-            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            digest.update(_content(array))
     return digest.hexdigest()

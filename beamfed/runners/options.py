@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from beamfed.errors import InputError, suggest
-from beamfed.records.late import host_logging_kept as host_logging_kept
 from beamfed.records.late import import_beam as import_beam
 
 STALL_FLAG = "--stall_timeout"  # beamfed's own, given among Beam's
@@ -66,9 +65,8 @@ def _refuse(unknown: Sequence[str], known: Iterable[str]) -> None:
         name = unknown[0].split("=")[0]
         kind = "flag" if name.startswith("-") else "argument"
         known = list(known)
-        longer = [
-            flag for flag in known if flag.endswith("-" + name.lstrip("-"))
-        ]  # --client-lr for --lr
+        # Such as --client-lr for --lr.
+        longer = [flag for flag in known if flag.endswith("-" + name.lstrip("-"))]
         hint = f" Did you mean {' or '.join(longer)}?" if longer else suggest(name, known)
         raise InputError(f"Unknown {kind} {name}.{hint}")
 

@@ -8,14 +8,9 @@ from typing import Any
 
 from beamfed.errors import InputError, import_extra, suggest
 from beamfed.records import files
+from beamfed.records.late import host_logging_kept, import_beam
 from beamfed.runners import failures
-from beamfed.runners.options import (
-    STALL_FLAG,
-    host_logging_kept,
-    import_beam,
-    parse_flags,
-    split_stall_timeout,
-)
+from beamfed.runners.options import STALL_FLAG, parse_flags, split_stall_timeout
 from beamfed.runners.watch import Watch, repeating
 
 Build = Callable[[Any], object]

@@ -70,8 +70,7 @@ def analyze(
     question = Question(name, bins, ends, shares, top, epsilon, delta, max_per_client)
     if reproducible_noise and epsilon is None:
         raise InputError("--reproducible-noise goes with --epsilon.")
-    if threads is not None and threads < 1:
-        raise InputError(f"--threads must be at least 1, not {threads}.")
+    jobs.check_at_least("--threads", threads, 1)
     runner = Runner(beam_flags)
     with jobs.scratch_folder(runner) as folder:
         store = build_store(data, files.join(folder, "store"), runner)

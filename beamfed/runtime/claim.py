@@ -6,12 +6,19 @@ from collections.abc import Iterator
 
 from beamfed.errors import InputError, JobError
 from beamfed.records import files
-from beamfed.runtime.directory import MANIFEST, RunDirectory, is_run
+from beamfed.runtime.directory import (
+    KEY_FILE,
+    MANIFEST,
+    PLAN_FILE,
+    STATEMENT_FILE,
+    RunDirectory,
+    is_run,
+)
 from beamfed.runtime.locks import LOCK, locked
 
 # What a driver killed before its manifest may have left.
-_PRIVATE_FILES = ("secret.key", "privacy.txt")
-_OWN_NAMES = ("data", "test-data", "plan.tfrecord", "states", *_PRIVATE_FILES, LOCK)
+_PRIVATE_FILES = (KEY_FILE, STATEMENT_FILE)
+_OWN_NAMES = ("data", "test-data", PLAN_FILE, "states", *_PRIVATE_FILES, LOCK)
 
 
 @contextlib.contextmanager

@@ -21,6 +21,9 @@ __all__ = ["Commit", "RunDirectory", "is_run"]
 
 FORMAT_VERSION = 1
 MANIFEST = "run.tfrecord"
+PLAN_FILE = "plan.tfrecord"
+KEY_FILE = "secret.key"
+STATEMENT_FILE = "privacy.txt"
 KEPT_STATES = 3
 _log = logging.getLogger(__name__)
 
@@ -71,10 +74,10 @@ class RunDirectory:
     def write_plan(self, computations: Mapping[str, Computation]) -> None:
         encoded = {name: encode_computation(comp) for name, comp in computations.items()}
         plan = pb.Plan(format_version=FORMAT_VERSION, computations=encoded)
-        tfrecord.write_message(self.file("plan.tfrecord"), plan)
+        tfrecord.write_message(self.file(PLAN_FILE), plan)
 
     def read_computation(self, name: str) -> Computation:
-        path = self.file("plan.tfrecord")
+        path = self.file(PLAN_FILE)
         plan = tfrecord.read_message(pb.Plan, path)
         check_format_version(f"The plan {path}", plan.format_version, FORMAT_VERSION)
         if name not in plan.computations:

@@ -11,7 +11,7 @@ from beamfed.runners import Runner, Watch
 from beamfed.runtime import resuming
 from beamfed.runtime.cohorts import Cohort
 from beamfed.runtime.directory import Commit, RunDirectory, is_run
-from beamfed.runtime.jobs import RoundJobs
+from beamfed.runtime.jobs import RoundJobs, check_at_least
 from beamfed.runtime.locks import lock_on
 from beamfed.runtime.stages import Stage
 
@@ -65,10 +65,7 @@ class Execution:
             ("threads", 1),
             ("rounds_per_job", 1),
         ):
-            if (value := getattr(self, name)) is not None and value < least:
-                raise InputError(
-                    f"--{name.replace('_', '-')} must be at least {least}, not {value}."
-                )
+            check_at_least(f"--{name.replace('_', '-')}", getattr(self, name), least)
 
 
 def drive(directory: RunDirectory, plan: RunPlan, execution: Execution) -> None:

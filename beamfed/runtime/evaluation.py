@@ -30,7 +30,7 @@ from beamfed.runners import Runner, reporting
 from beamfed.runtime import other_data, tables
 from beamfed.runtime.cohorts import Grouping, StoreCohort, deal
 from beamfed.runtime.directory import RunDirectory, is_run
-from beamfed.runtime.jobs import invoke, scratch_folder
+from beamfed.runtime.jobs import check_at_least, invoke, scratch_folder
 from beamfed.runtime.run import Run
 
 _log = logging.getLogger(__name__)
@@ -57,8 +57,7 @@ def evaluate(
       and `spread` are None if the data names no clients.
     """
     run = run if isinstance(run, Run) else run_to_evaluate(run)
-    if threads is not None and threads < 1:
-        raise InputError(f"--threads must be at least 1, not {threads}.")
+    check_at_least("--threads", threads, 1)
     features, runner = run._features, Runner(beam_flags)
     if per_client is not None and features.objective is None:
         raise InputError("--per-client needs a model with a label. Try `beamfed predict`.")

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from beamfed.errors import InputError
 from beamfed.federated.computation import Computation
 from beamfed.records import files
 from beamfed.records.late import import_beam
@@ -16,6 +17,11 @@ from beamfed.runtime.directory import RunDirectory
 from beamfed.runtime.resuming import home_of
 from beamfed.runtime.stages import Stage, Ticket
 from beamfed.runtime.tally import Tally
+
+
+def check_at_least(flag: str, value: int | None, least: int) -> None:
+    if value is not None and value < least:
+        raise InputError(f"{flag} must be at least {least}, not {value}.")
 
 
 class RoundJobs:

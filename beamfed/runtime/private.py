@@ -14,10 +14,9 @@ from beamfed.privacy.secret import KeyFile
 from beamfed.privacy.settings import Privacy
 from beamfed.privacy.statement import statement
 from beamfed.records import files
-from beamfed.runtime.directory import RunDirectory
+from beamfed.runtime.directory import KEY_FILE, STATEMENT_FILE, RunDirectory
 from beamfed.runtime.run import Run
 
-STATEMENT_FILE = "privacy.txt"
 _log = logging.getLogger(__name__)
 
 
@@ -29,7 +28,7 @@ class PrivateRun:
 
     @property
     def key(self) -> KeyFile:
-        return KeyFile(self.directory.file("secret.key"))
+        return KeyFile(self.directory.file(KEY_FILE))
 
     def start(self, rounds: int, seed: int | None) -> None:
         """Draws the key; from `seed`, if that is given."""

@@ -23,6 +23,7 @@ from beamfed.runtime.claim import claimed
 from beamfed.runtime.cohorts import StoreCohort, data_type
 from beamfed.runtime.directory import RunDirectory
 from beamfed.runtime.driver import Execution, Progress, RunPlan, drive
+from beamfed.runtime.jobs import check_at_least
 from beamfed.runtime.run import Run
 
 DEFAULT_COHORT = 20
@@ -106,8 +107,7 @@ def plan_process(
 def cohort_size(wanted: int | None, population: int, held_out: int = 0) -> int:
     if wanted is None:
         return min(DEFAULT_COHORT, population)
-    if wanted < 1:
-        raise InputError(f"--cohort must be at least 1, not {wanted}.")
+    check_at_least("--cohort", wanted, 1)
     if wanted > population:
         aside = (
             f" ({held_out:,} more are held out; --eval-every 0 holds none out)" if held_out else ""
