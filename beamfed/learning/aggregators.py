@@ -145,7 +145,7 @@ class TopK(Aggregator):
         return Aggregated(rest(sparse))
 
     def _kept(self, size: int) -> int:
-        return math.ceil(round(self.share * size, 6))
+        return max(math.ceil(round(self.share * size, 6)), min(size, 1))
 
 
 @dataclass(frozen=True)

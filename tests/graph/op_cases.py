@@ -105,6 +105,8 @@ for _op, _function in [
     like_numpy(_op, _function, real(2, 1, 3), real(4, 1))
 like_numpy("Add", np.add, real(1, 3), real(4, 3))
 like_numpy("Add", np.add, TEXT, "!")
+like_numpy("Round", lambda x: [np.round(x, d) for d in (2, -1, -3)], [123456789, -25, 35])
+like_numpy("GatherV2", lambda x: x[:, [0, 1], ..., [2, 0]], real(5, 2, 3))
 case("AddN", OPS["AddN"], lambda *xs: sum(xs), real(2, 3), real(3), real(2, 3))
 like_numpy("Mul", lambda x, y: x * x * y, real(3), real())
 like_numpy("Mul", np.multiply, ints(0, 256, 4, dtype=np.uint8), ints(0, 256, 4, dtype=np.uint8))

@@ -293,8 +293,12 @@ def where(condition: Value, x: Value, y: Value) -> Value:
 
 def round(x: Value, decimals: int = 0) -> Value:
     """Halves go to the even neighbour."""
+    if (dtype := as_value(x).dtype).kind in INTEGER:
+        return as_value(x) if decimals >= 0 else cast(round(cast(x, np.float64), decimals), dtype)
     if not decimals:
-        return as_value(x) if as_value(x).dtype.kind in INTEGER else _round(x)
+        return _round(x)
+    if decimals < 0:
+        return _round(divide(x, 10.0**-decimals)) * 10.0**-decimals
     return _round(multiply(x, 10.0**decimals)) / 10.0**decimals
 
 

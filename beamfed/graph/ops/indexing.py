@@ -1,5 +1,6 @@
 """Slices, gathers and scatters, and NumPy's `x[...]` made of them."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -195,8 +196,13 @@ def index(x: Value, key: Any) -> Value:
     first = min(picks)
     order = [*picks, *(axis for axis in range(x.ndim) if axis not in picks)]
     found = _take_points(shapes.transpose(x, order), list(picks.values()))
-    if max(picks) - first >= len(picks):  # NumPy leaves the axes of separated indices in front
-        return found
+    arrays = (
+        [not (i is None or i is ... or isinstance(i, slice)) for i in key]
+        if isinstance(key, tuple)
+        else []
+    )
+    if sum(is_array for is_array, _ in itertools.groupby(arrays)) > 1:
+        return found  # NumPy leaves the axes of separated indices in front
     rank = found.ndim - (x.ndim - len(picks))
     order = [*range(rank, rank + first), *range(rank), *range(rank + first, found.ndim)]
     return shapes.transpose(found, order)
