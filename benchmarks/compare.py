@@ -2,15 +2,14 @@
 
 Run from the repository's root, after benchmarks/peers/install.sh:
 
-    python -m benchmarks.compare --data MNIST
-    python -m benchmarks.compare --data MNIST --systems beamfed numpy --workloads mlp
+    python -m benchmarks.compare --data DATA
+    python -m benchmarks.compare --data DATA --systems beamfed numpy --workloads mlp
 """
 
 import argparse
 import compileall
 import dataclasses
 import json
-import os
 import statistics
 import sys
 import tempfile
@@ -20,15 +19,18 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import measure, numpy_loop
+from benchmarks import commands, measure, numpy_loop
 from benchmarks.peers.job import Job, cores
-from benchmarks.workloads import CLIENT_LR, WORKLOADS, flops_an_example, to_floats, write_split
+from benchmarks.workloads import WORKLOADS, to_floats, write_split
 
 ROOT = Path(__file__).resolve().parent.parent
-BEAMFED = Path(sys.executable).with_name("beamfed")
-BACKEND_FLAGS = {"beamfed": [], "beamfed-xla": ["--backend", "xla"]}
 PEERS = ["pfl", "fedjax", "flower"]
-SYSTEMS = [*BACKEND_FLAGS, *PEERS, "numpy"]
+SYSTEMS = [*commands.VERSIONS, *PEERS, "numpy"]
+# The other workloads are there to compare versions of beamfed.
+WORKLOADS_OF = {
+    "pfl": ["mlp", "cnn", "tiny", "writers", "large"],
+    **{system: ["mlp", "cnn", "tiny"] for system in ["fedjax", "flower", "numpy"]},
+}
 # Flower and Ray report to their makers unless told not to.
 SCRIPT_ENV = {
     "PYTHONPATH": str(ROOT),
@@ -55,23 +57,21 @@ def python_of(system: str) -> Path:
     return ROOT / ".tools" / system / "bin" / "python" if system in PEERS else Path(sys.executable)
 
 
+def is_installed(system: str) -> bool:
+    return (
+        commands.RELEASE_1.exists() if system in commands.VERSIONS else python_of(system).exists()
+    )
+
+
 def run_beamfed(system: str, job: Job, test: Path | None) -> Result:
     """Times the real command. A round ends when the file that commits it is written."""
-    workload, store, run = job.workload, job.data.with_suffix(".store"), job.out / "run"
-    if not store.exists():
-        columns = ["--client", "client", "--label", "label"]
-        measure.run([BEAMFED, "partition", job.data, *columns, "--out", store])
-    flags = (
-        f"--label label --model {workload.model} --rounds {job.rounds} --cohort {workload.cohort} "
-        f"--batch-size {workload.batch_size} --client-lr {CLIENT_LR} --eval-every 0 --json"
-    ).split()
-    measured = measure.run([BEAMFED, "train", store, *flags, *BACKEND_FLAGS[system], "--out", run])
-    commits = sorted(run.glob("history/round-*"))
-    ends = [commit.stat().st_mtime for commit in commits]
+    version, run = commands.VERSIONS[system], job.out / "run"
+    store = version.store(job.workload, job.data)
+    measured = version.run(*version.training(job.workload, store, job.rounds, run))
+    ends = [commit.stat().st_mtime for commit in sorted(run.glob("history/round-*"))]
     accuracy = None
     if test:
-        scores = measure.run([BEAMFED, "evaluate", run, test, "--json"]).output
-        accuracy = json.loads(scores)["accuracy"]
+        accuracy = json.loads(version.run("evaluate", run, test, "--json").output)["accuracy"]
     return to_result(system, job, measured, ends, accuracy)
 
 
@@ -112,7 +112,7 @@ def schedule(args: argparse.Namespace) -> list[tuple[str, str, int]]:
     for turn, workload, system in product(range(args.passes), args.workloads, args.systems):
         if (workload, system) == ("tiny", "flower"):  # Too slow to repeat.
             runs += [(workload, system, 1)] if turn == 0 else []
-        elif workload != "writers" or system in BACKEND_FLAGS:
+        elif workload in WORKLOADS_OF.get(system, WORKLOADS):
             runs.append((workload, system, args.rounds or WORKLOADS[workload].rounds))
     return runs
 
@@ -130,106 +130,93 @@ def medians(results: list[Result]) -> list[Result]:
     return rows
 
 
-def table(rows: list[Result], examples: dict[str, float], sgemm: float) -> str:
-    """Markdown. `examples` holds each workload's examples a round, and `sgemm` is in FLOP/s."""
+def table(rows: list[Result]) -> str:
     lines = [
-        "| Workload | System | Rounds | Seconds a round | Seconds to end of round 1 | Peak MB "
-        "| Test accuracy | Speed against fastest peer | Share of sgemm rate |",
-        "|---|---|" + "--:|" * 7,
+        "| Workload | System | Seconds a round | Seconds to end of round 1 | Peak MB "
+        "| Test accuracy |",
+        "|---|---|" + "--:|" * 4,
     ]
-    rates = {(r.workload, r.system): examples[r.workload] / r.seconds_a_round for r in rows}
-    notes = []
     for row in rows:
-        rate = rates[row.workload, row.system]
-        fastest_peer = max(rates.get((row.workload, peer), 0) for peer in PEERS)
         cells = [
             f"`{row.workload}`",
             row.system,
-            str(row.rounds),
             f"{row.seconds_a_round:.3f}",
-            f"{row.seconds_to_round_1:.1f}",
+            f"{row.seconds_to_round_1:.2f}",
             f"{row.peak_mb:,.0f}" if row.peak_mb else "",
-            f"{row.accuracy:.3f}",
-            f"{rate / fastest_peer:.2f}x" if fastest_peer else "",
-            f"{rate * flops_an_example(WORKLOADS[row.workload].model) / sgemm:.1%}",
+            f"{row.accuracy:.3f}" if row.accuracy else "",
         ]
         lines.append(f"| {' | '.join(cells)} |")
-        if row.workload == "writers" and (equal := rates.get(("mlp", row.system))):
-            notes.append(
-                f"- On `writers`, {row.system} trains {rate:,.0f} examples a second, "
-                f"{rate / equal:.0%} of its rate on `mlp`."
-            )
-        if row.system in BACKEND_FLAGS and (loop := rates.get((row.workload, "numpy"))):
-            notes.append(
-                f"- On `{row.workload}`, {row.system} takes {loop / rate:.2f} times "
-                "the NumPy loop's time."
-            )
-    return "\n".join([*lines, "", *notes]).strip()
+    return "\n".join(lines)
+
+
+def speedups(results: list[Result]) -> str:
+    """How many times as fast beamfed is as each other system: the passes' median and range."""
+    seconds: dict[tuple[str, str], list[float]] = {}
+    for result in results:
+        seconds.setdefault((result.workload, result.system), []).append(result.seconds_a_round)
+    others = [system for system in dict.fromkeys(r.system for r in results) if system != "beamfed"]
+    lines = [f"| Workload | {' | '.join(others)} |", "|---|" + "--:|" * len(others)]
+
+    def cell(workload: str, system: str) -> str:
+        theirs, ours = (seconds.get((workload, each), []) for each in (system, "beamfed"))
+        if not (ratios := [a / b for a, b in zip(theirs, ours, strict=False)]):
+            return ""
+        return f"{statistics.median(ratios):.2f} ({min(ratios):.1f} to {max(ratios):.1f})"
+
+    for workload in dict.fromkeys(result.workload for result in results):
+        lines.append(f"| `{workload}` | {' | '.join(cell(workload, s) for s in others)} |")
+    return "\n".join(lines)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    test_data = os.environ.get("BEAMFED_TEST_DATA")
-    parser.add_argument(
-        "--data",
-        type=Path,
-        default=test_data and Path(test_data, "mnist"),
-        required=not test_data,
-        help="a folder with MNIST's train.npz and test.npz, each holding image, label and writer "
-        "(default: $BEAMFED_TEST_DATA/mnist)",
-    )
+    commands.add_data_argument(parser)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--passes", type=int, default=3, help="runs of each system (default: 3)")
+    parser.add_argument("--passes", type=int, default=5, help="runs of each system (default: 5)")
     parser.add_argument("--rounds", type=int, help="rounds a run, in place of the workload's own")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every run's figures")
     args = parser.parse_args()
     if args.rounds is not None and not 2 <= args.rounds < 200:
         parser.error("--rounds must be from 2 to 199: it is the gaps between commits that count.")
     if not schedule(args):
-        parser.error("Nothing to run. --passes must be positive, and `writers` needs beamfed.")
-    for name in ["train.npz", "test.npz"]:
-        if not (args.data / name).is_file():
-            parser.error(f"{args.data / name} does not exist. Give MNIST's folder with --data.")
+        parser.error("Nothing to run. Give some passes, and a system that has these workloads.")
     if args.json and not args.json.parent.is_dir():
         parser.error(f"The folder {args.json.parent} does not exist. Make it, or change --json.")
-    if missing := " ".join(system for system in args.systems if not python_of(system).exists()):
-        parser.error(f"Run `benchmarks/peers/install.sh {missing}`, or narrow --systems.")
+    if missing := ", ".join(system for system in args.systems if not is_installed(system)):
+        parser.error(f"For {missing}, run benchmarks/peers/install.sh first.")
     return args
 
 
 def main() -> int:
     args = parse_arguments()
-    for package in ["beamfed", "benchmarks"]:  # Installed packages come with their bytecode.
-        compileall.compile_dir(ROOT / package, quiet=2)
+    # Installed packages come with their bytecode.
+    for package in [ROOT / "beamfed", ROOT / "benchmarks", commands.RELEASE_1]:
+        compileall.compile_dir(package, quiet=2)
     runs, results, sgemm = schedule(args), [], 0.0
     with tempfile.TemporaryDirectory() as folder:
-        splits = {name: Path(folder, f"{name}.npz") for name in args.workloads}
-        examples = {
-            name: write_split(WORKLOADS[name], args.data / "train.npz", path)
-            for name, path in splits.items()
-        }
+        splits = {n: write_split(WORKLOADS[n], args.data, Path(folder)) for n in args.workloads}
         for number, (workload, system, rounds) in enumerate(runs, 1):
             print(f"[{number}/{len(runs)}] {system} on {workload}", file=sys.stderr)
             if (workload, system) == runs[0][:2]:
                 sgemm = max(sgemm, measure.sgemm_flops())
-            run = run_beamfed if system in BACKEND_FLAGS else run_script
+            run = run_beamfed if system in commands.VERSIONS else run_script
             with tempfile.TemporaryDirectory(dir=folder) as out:
                 job = Job(WORKLOADS[workload], splits[workload], rounds, Path(out))
                 scored = any((r.workload, r.system) == (workload, system) for r in results)
+                test = args.data / "mnist" / "test.npz" if job.workload.is_mnist else None
                 try:
-                    results.append(run(system, job, None if scored else args.data / "test.npz"))
+                    results.append(run(system, job, None if scored else test))
                 except measure.CommandFailed as error:
                     print(error, file=sys.stderr)
     rows = medians(results)
     print(f"{measure.processor()}, {cores()} cores, sgemm at {sgemm / 1e9:.0f} GFLOP/s.\n")
-    print(table(rows, examples, sgemm))
+    print(speedups(results), table(rows), sep="\n\n")
     if args.json:
         report = {
             "machine": {"processor": measure.processor(), "cores": cores(), "sgemm_flops": sgemm},
-            "examples_a_round": examples,
             "medians": rows,
             "runs": results,
         }

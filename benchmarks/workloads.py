@@ -1,9 +1,10 @@
-"""The workloads: FedAvg on MNIST in float32, one epoch a round, with no evaluation.
+"""The workloads: FedAvg in float32, one epoch a round, with no evaluation.
 
 Every peer's environment imports this module, so it needs NumPy alone.
 """
 
 import math
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,36 +25,44 @@ KERNELS: dict[str, list[tuple[int, ...]]] = {
 class Workload:
     name: str
     model: str
-    clients: int | None  # None keeps MNIST's own writers, who differ in size.
+    clients: int | None  # None keeps the data's own writers or speakers, who differ in size.
     cohort: int
     batch_size: int
     rounds: int
+    clip: float | None = None
+
+    @property
+    def is_mnist(self) -> bool:
+        """The other data is Shakespeare's plays."""
+        return self.model in KERNELS
 
 
 WORKLOADS = {
     workload.name: workload
     for workload in [
         Workload("mlp", "mlp", clients=600, cohort=100, batch_size=20, rounds=8),
-        Workload("cnn", "cnn", clients=600, cohort=10, batch_size=20, rounds=4),
-        Workload("tiny", "linear", clients=6000, cohort=1000, batch_size=10, rounds=8),
+        Workload("cnn", "cnn", clients=600, cohort=10, batch_size=20, rounds=6),
+        Workload("tiny", "linear", clients=6000, cohort=1000, batch_size=10, rounds=16),
         Workload("writers", "mlp", clients=None, cohort=100, batch_size=20, rounds=8),
+        Workload("lstm", "lstm", clients=None, cohort=20, batch_size=20, rounds=6),
+        Workload("clipped", "mlp", clients=600, cohort=100, batch_size=20, rounds=8, clip=1.0),
+        Workload("large", "mlp", clients=100, cohort=16, batch_size=20, rounds=8),
     ]
 }
 
 
-def write_split(workload: Workload, mnist: Path, out: Path) -> float:
-    """Writes `image`, `label` and `client` in order of client; returns examples a round.
-
-    For clients of unequal size, the count is the mean over all possible cohorts.
-    """
-    rng = np.random.default_rng(0)
-    with np.load(mnist) as data:
-        image, label = data["image"], data["label"]
-        client = data["writer"] if workload.clients is None else deal(label, workload.clients, rng)
+def write_split(workload: Workload, data: Path, folder: Path) -> Path:
+    """The workload's rows. For MNIST they are `image`, `label` and `client`, in order of client."""
+    if not workload.is_mnist:
+        return Path(shutil.copytree(data / "shakespeare", folder / workload.name))
+    rng, out = np.random.default_rng(0), folder / f"{workload.name}.npz"
+    with np.load(data / "mnist" / "train.npz") as rows:
+        image, label = rows["image"], rows["label"]
+        client = rows["writer"] if workload.clients is None else deal(label, workload.clients, rng)
     # Shuffled within each client, so that systems that do not shuffle learn as well as the rest.
     order = np.lexsort((rng.random(len(client)), client))
     np.savez(out, image=image[order], label=label[order], client=client[order])
-    return workload.cohort * len(client) / len(np.unique(client))
+    return out
 
 
 def deal(label: np.ndarray, clients: int, rng: np.random.Generator) -> np.ndarray:
@@ -62,24 +71,6 @@ def deal(label: np.ndarray, clients: int, rng: np.random.Generator) -> np.ndarra
     client = np.empty(len(label), np.int32)
     client[shards] = rng.permutation(2 * clients)[:, None] // 2
     return client
-
-
-def multiply_adds(model: str) -> list[int]:
-    """Each layer's multiply-adds for one example, in the forward pass."""
-    counts, pixels = [], 28 * 28
-    for shape in KERNELS[model]:
-        if len(shape) == 4:
-            counts.append(math.prod(shape) * pixels)
-            pixels //= 4
-        else:
-            counts.append(math.prod(shape))
-    return counts
-
-
-def flops_an_example(model: str) -> int:
-    """The matrix products of training: three a layer, less the gradient of the input."""
-    counts = multiply_adds(model)
-    return 2 * (3 * sum(counts) - counts[0])
 
 
 def initial_weights(model: str) -> list[np.ndarray]:

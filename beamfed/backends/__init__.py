@@ -9,7 +9,11 @@ from beamfed.graph.function import Function
 
 Compiled: TypeAlias = Callable[..., list[Any]]
 
-BACKENDS = {"numpy": "beamfed.backends.numpy_backend", "xla": "beamfed.backends.xla"}
+BACKENDS = {
+    "native": "beamfed.backends.native.program",
+    "numpy": "beamfed.backends.numpy_backend",
+    "xla": "beamfed.backends.xla",
+}
 
 
 def compile_function(
@@ -18,7 +22,8 @@ def compile_function(
     """The callable is safe to share between threads, and fails with a `KernelError`.
 
     It never changes its arguments, except those numbered in `donate`: for each of those the caller
-    gives up a writable array, and gets one of its own back as the result of the same number.
+    gives up a writable array, and gets one of its own back as the result of the same number. XLA
+    leaves that one on its device, so it serves only to be donated again or for `np.asarray`.
     """
     if backend not in BACKENDS:
         raise InputError(f"There is no backend '{backend}'.{suggest(backend, BACKENDS)}")

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from beamfed.backends.batching_rules import RULES, Lane, NotBatchableError, Rule, again, widen
-from beamfed.graph import tracing
+from beamfed.graph import ops, tracing
 from beamfed.graph.core import Operation, Value
 from beamfed.graph.definitions import OpDef
 from beamfed.graph.frozen import FROZEN
@@ -23,32 +23,42 @@ __all__ = ["NotBatchableError", "batch_function"]
 
 
 def batch_function(
-    function: Function, batched: Sequence[bool], rules: Mapping[OpDef, Rule] = RULES
+    function: Function,
+    batched: Sequence[bool],
+    rules: Mapping[OpDef, Rule] = RULES,
+    fixed: int | None = None,
 ) -> Function:
-    """The result takes the number of clients first, and all of its results are batched."""
+    """The result takes the number of clients first, and all of its results are batched.
+
+    With `fixed`, it is for that many clients, and does not read the first argument.
+    """
 
     def run(clients: Value, *arguments: Value) -> list[Value]:
-        results = _Batcher(clients, rules).run(function, list(map(Lane, arguments, batched)))
-        return [widen(clients, lane) for lane in results]
+        batcher = _Batcher(clients, rules, fixed)
+        results = batcher.run(function, list(map(Lane, arguments, batched)))
+        return [widen(batcher.clients, lane) for lane in results]
 
-    types = map(_lane_type, function.parameter_types, batched)
+    types = (
+        _lane_type(*pair, fixed) for pair in zip(function.parameter_types, batched, strict=True)
+    )
     return tracing.trace_flat(run, [TensorType(np.int32), *types])
 
 
 @functools.lru_cache(maxsize=256)
-def _lane_type(leaf: Type, batched: bool) -> Type:
+def _lane_type(leaf: Type, batched: bool, clients: int | None) -> Type:
     if not batched:
         return leaf
     if isinstance(leaf, SequenceType):
-        return SequenceType(_lane_type(leaf.element, batched))
+        return SequenceType(_lane_type(leaf.element, batched, clients))
     if not isinstance(leaf, TensorType) or leaf.shape is None:
         raise NotBatchableError(str(leaf))
-    return TensorType(leaf.dtype, (None, *leaf.shape))
+    return TensorType(leaf.dtype, (clients, *leaf.shape))
 
 
 class _Batcher:
-    def __init__(self, clients: Value, rules: Mapping[OpDef, Rule]) -> None:
-        self._clients, self._rules = clients, rules
+    def __init__(self, clients: Value, rules: Mapping[OpDef, Rule], fixed: int | None) -> None:
+        self.clients = clients if fixed is None else np.array(fixed, np.int32)
+        self._rules, self._fixed = rules, fixed
 
     def run(self, function: Function, arguments: Sequence[Lane]) -> list[Lane]:
         return function.interpret(arguments, self._step)
@@ -57,7 +67,8 @@ class _Batcher:
         if op.definition is SCAN:
             return self._scan(op, lanes)
         if op.definition is SCOPE_KEY:  # it has no input, and still differs between clients
-            return [Lane(again(op, batched=True)[0], True)]
+            (keys,) = again(op, batched=True)
+            return [Lane(keys if self._fixed is None else ops.reshape(keys, [self._fixed]), True)]
         if op.definition is FROZEN:
             return [Lane(again(op)[0], False)]
         if op.definition.scoped or any(value.shape is None for value in (*op.inputs, *op.outputs)):
@@ -66,7 +77,7 @@ class _Batcher:
             return [Lane(value, False) for value in copy_node(op, [lane.value for lane in lanes])]
         if op.definition not in self._rules:
             raise NotBatchableError(op.type)
-        return self._rules[op.definition](self._clients, op, lanes)
+        return self._rules[op.definition](self.clients, op, lanes)
 
     def _scan(self, op: Operation, lanes: list[Lane]) -> list[Lane]:
         body: Function = op.attrs["body"]
@@ -76,23 +87,24 @@ class _Batcher:
             found: list[bool] = []
 
             def step(*arguments: Value, found: list[bool] = found) -> list[Value]:
-                inner = _Batcher(arguments[-1], self._rules)
+                inner = _Batcher(arguments[-1], self._rules, self._fixed)
                 results = inner.run(body, list(map(Lane, arguments[:-1], flags)))
                 found += [
                     lane.batched or (i < num_carry and flags[i]) for i, lane in enumerate(results)
                 ]
                 return [
-                    widen(arguments[-1], r) if wide else r.value
+                    widen(inner.clients, r) if wide else r.value
                     for r, wide in zip(results, found, strict=True)
                 ]
 
-            types = [*map(_lane_type, body.parameter_types, flags), TensorType(np.int32)]
-            batched_body = tracing.trace_flat(step, types)
+            pairs = zip(body.parameter_types, flags, strict=True)
+            types = [_lane_type(*pair, self._fixed) for pair in pairs]
+            batched_body = tracing.trace_flat(step, [*types, TensorType(np.int32)])
             if found[:num_carry] == flags[:num_carry]:
                 break
             flags[:num_carry] = found[:num_carry]
         operands = [
-            widen(self._clients, x) if wide else x.value
+            widen(self.clients, x) if wide else x.value
             for x, wide in zip(lanes, flags, strict=True)
         ]
-        return list(map(Lane, again(op, *operands, self._clients, body=batched_body), found))
+        return list(map(Lane, again(op, *operands, self.clients, body=batched_body), found))

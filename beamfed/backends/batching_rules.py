@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from beamfed.graph import ops, tracing
-from beamfed.graph.core import Operation, Value, apply
+from beamfed.graph.core import Operation, Output, Value, apply
 from beamfed.graph.definitions import OpDef
 from beamfed.graph.function import copy_node
 from beamfed.graph.ops import (
@@ -147,6 +147,8 @@ def _shaped(
     clients: Value, op: Operation, x: Value, sizes: list[Value], shape: Dims, **changed: Any
 ) -> list[Lane]:
     """For an op that is told its result's shape, which gains the clients' axis."""
+    if not isinstance(clients, Output):
+        return _batched(again(op, x, *sizes, shape=(int(clients), *shape), **changed))
     return _batched(again(op, x, clients, *sizes, shape=(None, *shape), **changed))
 
 

@@ -1,9 +1,9 @@
 """Which buffers a function may overwrite: those that it made itself and will not read again."""
 
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable
 
+from beamfed.backends.passes import last_uses
 from beamfed.graph.core import Operation, Output
 from beamfed.graph.function import Function
 from beamfed.graph.types import TensorType
@@ -13,10 +13,7 @@ class Buffers:
     """Follows a function node by node: ask `can_take`, then call `record`."""
 
     def __init__(self, function: Function, donated: Collection[int]) -> None:
-        self.last_use: dict[Output, float] = {}
-        for step, op in enumerate(function.operations):
-            self.last_use.update(dict.fromkeys([*op.outputs, *op.inputs], step))
-        self.last_use.update(dict.fromkeys(function.results, math.inf))
+        self.last_use = last_uses(function)
         # For each value that owns its buffer, the values that may be views of it.
         self._views: dict[Output, set[Output]] = {function.parameters[i]: set() for i in donated}
         # For each value, the owners whose buffers it may be in.

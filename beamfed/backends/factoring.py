@@ -33,7 +33,7 @@ class Factored(NamedTuple):
     """The function gives its old results, then three for each of `products`, then a row count.
 
     The old result at each of `products` is a placeholder. Its three are `left`, `right` and `kept`:
-    it is `leftᵀ right`, reshaped, or zero unless `kept`. The count is of the longest factor's rows.
+    it is `leftᵀ right`, or zero unless `kept`. The count is of the longest factor's rows.
     """
 
     function: Function
@@ -60,9 +60,9 @@ def factored(
 
     def run(*arguments: Value) -> list[Value]:
         results = rewriter.run(arguments)
-        products.extend(i for i in sorted(summed) if isinstance(results[i], _Product))
+        products.extend(i for i in sorted(summed) if rewriter.stays_thin(results[i]))
         old = [np.float32(0) if i in products else rewriter.whole(x) for i, x in enumerate(results)]
-        thin = [part for i in products for part in rewriter.parts(results[i])]
+        thin = [part for i in products for part in results[i].parts()]
         return [*old, *thin, ops.stack([np.int32(0), *rewriter.row_counts]).max()]
 
     found = tracing.trace_flat(run, function.parameter_types)
@@ -99,6 +99,10 @@ class _Product:
     def zeroed(self, x: Value) -> Value:
         return x if self.kept is None else ops.where(self.kept, x, 0)
 
+    def parts(self) -> list[Value]:
+        kept = np.bool_(True) if self.kept is None else self.kept
+        return [self.left, self.scaled(self.right), kept]
+
 
 @dataclass(frozen=True, eq=False)
 class _Squares:
@@ -111,9 +115,7 @@ class _Rewriter:
         self._tests = _tests_of_finiteness(function)
         self._found: dict[Output, Any] = {}
         self._multiplied: dict[tuple[int, int], tuple[Value, _Product]] = {}
-        self.needed_whole: list[
-            Value
-        ] = []  # the bases of changed matrices that were multiplied out
+        self.needed_whole: list[Value] = []  # the bases of those that were multiplied out
         self.row_counts: list[Value] = []
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
@@ -127,16 +129,9 @@ class _Rewriter:
             return x.zeroed(x.scaled(self._unscaled(x)))
         return ops.square(self.whole(x.of)) if isinstance(x, _Squares) else x
 
-    def parts(self, x: _Product) -> list[Value]:
-        kept = np.bool_(True) if x.kept is None else x.kept
-        if (id(x.left), id(x.right)) not in self._multiplied:
-            return [x.left, x.scaled(x.right), kept]
-        # A clip measured the matrix as it was rounded, and only that matrix is within the clip.
-        return [
-            x.scaled(np.ones((1, 1), np.float32)),
-            ops.reshape(self._unscaled(x), (1, -1)),
-            kept,
-        ]
+    def stays_thin(self, x: Any) -> bool:
+        """A clip measures a matrix as it was rounded, and only that matrix is within the clip."""
+        return isinstance(x, _Product) and (id(x.left), id(x.right)) not in self._multiplied
 
     def _unscaled(self, x: _Product) -> Value:
         if (key := (id(x.left), id(x.right))) not in self._multiplied:

@@ -48,7 +48,7 @@ def _add_product(
     return total
 
 
-_ADD_PRODUCT = register_op(
+ADD_PRODUCT = register_op(
     "AddProduct",
     "c, a, b, alpha -> output",
     type_rule=_sum_type,
@@ -94,7 +94,7 @@ def fuse_products(function: Function) -> Function:
         scale, product = fusable[op]
         alpha = -copies[scale] if op.definition is _SUB else copies[scale]
         operands = [inputs[0], *(copies[v] for v in product.op.inputs), alpha]
-        return apply(_ADD_PRODUCT, operands, product.op.attrs, op.location)
+        return apply(ADD_PRODUCT, operands, product.op.attrs, op.location)
 
     return trace_flat(lambda *args: function.interpret(args, step), function.parameter_types)
 

@@ -1,5 +1,7 @@
 """Rewrites that make a function cheaper without changing what it computes."""
 
+import math
+import weakref
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -15,18 +17,35 @@ from beamfed.graph.ops import (
 from beamfed.graph.ops.loops import SCAN
 from beamfed.graph.tracing import trace_flat
 
+# Functions that another pass would not change. Hashing a function is slow, so they are kept by id.
+_SIMPLE: weakref.WeakValueDictionary[int, Function] = weakref.WeakValueDictionary()
+
 
 def simplify(function: Function) -> Function:
     """Merges equal nodes, and drops all that the results do not need, inside loops too."""
-    while True:
-        before = sum(len(op.inputs) + op.num_outputs for op in function.walk())
-        function = _simplify_once(function)
-        if sum(len(op.inputs) + op.num_outputs for op in function.walk()) >= before:
-            return function
+    while _SIMPLE.get(id(function)) is not function:
+        simpler = _simplify_once(function)
+        # Only a loop that has lost an input or an output can leave more to drop.
+        if _loop_widths(simpler) >= _loop_widths(function):
+            _SIMPLE[id(simpler)] = simpler
+        function = simpler
+    return function
+
+
+def _loop_widths(function: Function) -> int:
+    return sum(len(op.inputs) + op.num_outputs for op in function.walk() if op.definition is SCAN)
 
 
 def count_uses(function: Function) -> Counter[Output]:
     return Counter([*function.results, *(v for op in function.operations for v in op.inputs)])
+
+
+def last_uses(function: Function) -> dict[Output, float]:
+    """For each value, the number of the last node that makes or reads it. Results never end."""
+    found: dict[Output, float] = {}
+    for step, op in enumerate(function.operations):
+        found.update(dict.fromkeys([*op.outputs, *op.inputs], step))
+    return found | dict.fromkeys(function.results, math.inf)
 
 
 def _simplify_once(function: Function) -> Function:

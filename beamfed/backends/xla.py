@@ -2,12 +2,14 @@
 
 XLA compiles once for each set of shapes, so it gets only nodes whose shapes are fixed, and the
 NumPy backend runs the rest. A loop over batches is stepped from Python, with its carry on the
-device: full batches go to XLA, and a last, shorter one to NumPy. No client's size is compiled for.
+device. No client's size is compiled for, only the size of a batch.
 """
 
 import contextlib
 import functools
 import threading
+import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -17,10 +19,21 @@ from beamfed.backends import Compiled, numpy_backend
 from beamfed.backends.failures import KernelError
 from beamfed.backends.passes import simplify
 from beamfed.backends.xla_ops import jax, lower
-from beamfed.backends.xla_segments import FullBatches, Place, Segment, cut, full_batches, specialize
+from beamfed.backends.xla_segments import (
+    FullBatches,
+    Place,
+    Segment,
+    cut,
+    full_batches,
+    has_own_memory,
+    specialize,
+)
+from beamfed.graph.arrays import may_change
 from beamfed.graph.core import Output
 from beamfed.graph.function import Function
 from beamfed.graph.ops.loops import elements_of
+from beamfed.graph.ops.shapes import BROADCAST_TO
+from beamfed.graph.types import TensorType
 
 _OPTIONS = {
     # Clients run side by side, so a product that takes every core only gets in the others' way.
@@ -31,6 +44,7 @@ _OPTIONS = {
     ),
 }
 _MOST_PENDING = 32  # steps that may be queued before their checks are read
+_MOST_SHORT = 64  # rows in a full batch, up to which each shorter size is compiled for
 _LEAST_RESIDENT = 4096  # elements; fewer are copied in less time than it takes to ask
 
 
@@ -58,21 +72,38 @@ _Step: TypeAlias = Callable[[_Checks, list[Any]], Sequence[Any]]
 def compile_function(function: Function, donate: Collection[int] = ()) -> Compiled:
     program = _Program(specialize(simplify(function), function.parameter_types), {})
     on_numpy = functools.cache(lambda: numpy_backend.compile_function(function))
-    owned = set(donate)
+    owned, resident = set(donate), _Resident()
 
     def run(*arguments: Any) -> list[Any]:
         checks = _Checks()
         try:
             with jax.enable_x64(True):  # for this thread, until the block ends
-                results = _to_host(checks, program(checks, arguments))
+                pairs = zip(arguments, program.stays_off_host, strict=True)
+                found = program(checks, [resident.of(x) if stays else x for x, stays in pairs])
                 checks.verify()
+                return [x if i in owned else _to_host(checks, [x])[0] for i, x in enumerate(found)]
         except Exception:
             # The arguments are intact, so NumPy's kernels can say what is wrong with them.
-            on_numpy()(*arguments)
+            on_numpy()(*_to_host(_Checks(), arguments))
             raise
-        return [np.array(x, order="C") if i in owned else x for i, x in enumerate(results)]
 
     return run
+
+
+class _Resident:
+    """Large arrays that cannot change, such as a round's weights, go to the device only once."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, Any] = {}
+
+    def of(self, x: Any) -> Any:
+        if not isinstance(x, np.ndarray) or x.size < _LEAST_RESIDENT or may_change(x):
+            return x
+        if (found := self._copies.get(id(x))) is None:
+            # A copy that shared the array's memory would keep the array alive.
+            found = self._copies[id(x)] = jax.device_put(x.copy())
+            weakref.finalize(x, self._copies.pop, id(x), None)
+        return found
 
 
 class _Program:
@@ -87,6 +118,8 @@ class _Program:
         # For each parameter, whether XLA alone sees it.
         shared = {*off_device, *function.results}
         self.device_only = [p not in shared for p in function.parameters]
+        on_host = {v for s in segments if s.place is Place.HOST for v in s.function.parameters}
+        self.stays_off_host = [p not in on_host for p in function.parameters]
         # A part of the carry may be overwritten if nothing else holds it, in this step or the last.
         successors = {
             old: new
@@ -98,12 +131,15 @@ class _Program:
         made = (value for segment in segments for value in segment.function.results)
         slots = {value: slot for slot, value in enumerate([*function.parameters, *made])}
         self._results = [slots[value] for value in function.results]
+        readers = Counter(value for op in function.operations for value in op.inputs)
         self._steps: list[tuple[_Step, list[int], list[int]]] = []
         for at, segment in enumerate(segments):
             later = (value for rest in segments[at + 1 :] for value in rest.function.parameters)
             inputs = segment.function.parameters
             done = set(inputs) - {*later, *function.results}
-            step = _compile(segment, batches, {v: successors[v] for v in done & successors.keys()})
+            replaced = {value: successors[value] for value in done & successors.keys()}
+            spare = {value for value in done if readers[value] == 1 and _is_spread(value)}
+            step = _compile(segment, batches, replaced, spare)
             self._steps.append((step, [slots[v] for v in inputs], [slots[v] for v in done]))
 
     def __call__(self, checks: _Checks, arguments: Sequence[Any]) -> list[Any]:
@@ -115,16 +151,23 @@ class _Program:
         return [values[slot] for slot in self._results]
 
 
-def _compile(segment: Segment, batches: FullBatches, successors: Mapping[Output, Output]) -> _Step:
+def _compile(
+    segment: Segment, batches: FullBatches, successors: Mapping[Output, Output], spare: Collection[Output]
+) -> _Step:
     part = segment.function
     if segment.place is Place.HOST:
         return _on_host(part)
     if segment.place is Place.LOOP:
-        return _Loop(part, batches)
+        return _Loop(part, batches, spare)
     replaced = [
         old for old, new in successors.items() if new in part.results and new.type == old.type
     ]
     return _OnDevice(part, sorted(map(part.parameters.index, replaced)))
+
+
+def _is_spread(value: Output) -> bool:
+    """Such a value, like the weights spread over a batch of clients, has a buffer of its own."""
+    return value.op.definition is BROADCAST_TO and value.ndim > value.op.inputs[0].ndim
 
 
 class _OnDevice:
@@ -152,8 +195,9 @@ class _OnDevice:
 class _Loop:
     """A `Scan` that Python steps, since XLA's own loops are slow around a convolution."""
 
-    def __init__(self, function: Function, batches: FullBatches) -> None:
+    def __init__(self, function: Function, batches: FullBatches, spare: Collection[Output]) -> None:
         (op,) = function.operations
+        self._is_spare = [value in spare for value in op.inputs]
         self._operands = [function.parameters.index(value) for value in op.inputs]
         self._kept = [value.index for value in function.results]
         self._body: Function = op.attrs["body"]
@@ -162,42 +206,56 @@ class _Loop:
         given = {at: batches[value] for at, value in enumerate(op.inputs) if value in batches}
         self._full = {at: kind for at, kind in given.items() if self._num_carry <= at < self._end}
         self._shared_batches = {at: kind for at, kind in given.items() if at >= self._end}
+        self._steps = functools.cache(self._step_for)
 
-    @functools.cached_property
-    def _full_step(self) -> _Program:
-        """Made when a full batch comes, which none may if the batch size means "all rows"."""
-        types = [self._full.get(at, kind) for at, kind in enumerate(self._body.parameter_types)]
+    def _step_for(self, shapes: tuple[tuple[int, ...], ...]) -> _Program:
+        """Made when a batch of these shapes comes."""
+        types = list(self._body.parameter_types)
+        for (at, full), shape in zip(self._full.items(), shapes, strict=True):
+            types[at] = TensorType(full.dtype, shape)
         body = specialize(self._body, types)
         batches = {body.parameters[at]: kind for at, kind in self._shared_batches.items()}
         return _Program(body, batches, self._num_carry)
 
     @functools.cached_property
-    def _short_step(self) -> _Step:
+    def _host_step(self) -> _Step:
         return _on_host(self._body)
 
     def __call__(self, checks: _Checks, arguments: list[Any]) -> Sequence[Any]:
-        # A step uses up the carry that is on the device, so the first gets one that is not.
-        operands = _to_host(checks, [arguments[at] for at in self._operands])
-        carry, shared = operands[: self._num_carry], operands[self._end :]
-        columns = [c[::-1] if self._reverse else c for c in operands[self._num_carry : self._end]]
+        operands = [arguments[at] for at in self._operands]
+        # A step uses up the carry that is on the device, so the first gets a copy.
+        starts = zip(operands[: self._num_carry], self._is_spare, strict=False)
+        carry = [x.copy() if isinstance(x, jax.Array) and not spare else x for x, spare in starts]
+        columns = _to_host(checks, operands[self._num_carry : self._end])
+        columns, shared = [c[::-1] if self._reverse else c for c in columns], operands[self._end :]
         resident = None
         ys: list[list[Any]] = [[] for _ in self._body.results[self._num_carry :]]
         for row in zip(*map(elements_of, columns), strict=True):
             inputs = [*carry, *row]
-            if all(inputs[at].shape == kind.shape for at, kind in self._full.items()):
-                resident = resident or self._resident(shared)
-                results = self._full_step(checks, inputs + resident)
+            shapes = tuple(inputs[at].shape for at in self._full)
+            if self._is_worth_compiling(shapes):
+                resident = resident or self._resident(self._steps(shapes), shared)
+                results = self._steps(shapes)(checks, inputs + resident)
             else:
-                results = list(self._short_step(checks, inputs + shared))
+                results = list(self._host_step(checks, inputs + shared))
             carry = results[: self._num_carry]
             for collected, y in zip(ys, results[self._num_carry :], strict=True):
                 collected.append(y)
         outputs = [*carry, *(_to_host(checks, y[::-1] if self._reverse else y) for y in ys)]
         return [outputs[at] for at in self._kept]
 
-    def _resident(self, shared: list[Any]) -> list[Any]:
+    def _is_worth_compiling(self, shapes: tuple[tuple[int, ...], ...]) -> bool:
+        """A CPU leaves a short batch to NumPy. Elsewhere that would move the weights twice."""
+        full = tuple(kind.dims for kind in self._full.values())
+        pairs = (
+            pair for both in zip(full, shapes, strict=True) for pair in zip(*both, strict=True)
+        )
+        has_few_sizes = all(size == own or (size or 0) <= _MOST_SHORT for size, own in pairs)
+        return shapes == full or (has_few_sizes and has_own_memory())
+
+    def _resident(self, step: _Program, shared: list[Any]) -> list[Any]:
         """Moves to the device, once, the large arrays that would be copied there at every step."""
-        pairs = zip(shared, self._full_step.device_only[self._end :], strict=True)
+        pairs = zip(shared, step.device_only[self._end :], strict=True)
         return [
             jax.device_put(x) if is_private and getattr(x, "size", 0) >= _LEAST_RESIDENT else x
             for x, is_private in pairs

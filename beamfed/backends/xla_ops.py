@@ -1,6 +1,7 @@
 """The ops in JAX's terms. Every shape is fixed here, and constants are NumPy arrays."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from beamfed.backends import xla_images
+from beamfed.backends.vectorized import FOR_EACH_CLIENT
 from beamfed.errors import import_extra
 from beamfed.graph.core import CONST, Operation
-from beamfed.graph.definitions import OpDef
+from beamfed.graph.definitions import OPS, OpDef
 from beamfed.graph.function import Function
 from beamfed.graph.ops import (
     elementwise,
@@ -120,9 +122,13 @@ def _sum_to(x: Any, *sizes: Any, shape: Dims) -> Any:
 
 
 def _matmul(a: Any, b: Any, transpose_a: bool, transpose_b: bool) -> Any:
+    a_rows, b_columns = a.mT if transpose_a else a, b.mT if transpose_b else b
+    if a_rows.shape[-2] == b_columns.shape[-1] == 1:  # a dot, which fuses with what makes it
+        return jnp.sum(a_rows * b_columns.mT, -1, a.dtype, keepdims=True)
     # With a transpose folded into `a`, XLA picks a routine whose bits follow the number of cores.
-    a = lax.optimization_barrier(a.mT if transpose_a else a)
-    return jnp.matmul(a, b.mT if transpose_b else b)
+    if transpose_a and not transpose_b and 4 * b.shape[-1] <= a.shape[-1]:
+        return jnp.matmul(lax.optimization_barrier(b.mT), a).mT  # this copies the smaller one
+    return jnp.matmul(lax.optimization_barrier(a_rows), b_columns)
 
 
 def _wide(indices: Any) -> Any:
@@ -182,6 +188,15 @@ def _random_bits(key: Any, *sizes: Any, shape: Dims) -> Any:
     dims = _dims(shape, sizes)
     counters = jnp.arange(1, math.prod(dims) + 1, dtype=np.uint64) * random.GOLDEN
     return random.mix(key[..., None] + counters).reshape((*key.shape, *dims))
+
+
+def _for_each_client(*inputs: Any, op: str, batched: Sequence[bool], attrs: Any) -> Any:
+    def one(*own: Any) -> Any:
+        rest = iter(own)
+        given = [next(rest) if is_own else x for x, is_own in zip(inputs, batched, strict=True)]
+        return RULES[OPS[op]](*given, **dict(attrs))
+
+    return jax.vmap(one)(*itertools.compress(inputs, batched))
 
 
 def _same(x: Any, *others: Any, **attrs: Any) -> Any:
@@ -261,6 +276,7 @@ RULES: dict[OpDef, Callable[..., Any]] = {
     reductions.CUMSUM: lambda x, axis: jnp.cumsum(x, axis, x.dtype),
     shapes.EXPAND_DIMS: lambda x, dim: jnp.expand_dims(x, dim),
     random.FOLD_IN: lambda key, data: random.mix(random.mix(jnp.add(key, random.GOLDEN)) ^ data),
+    FOR_EACH_CLIENT: _for_each_client,
     loops.STACK: _same,
     indexing.GATHER: lambda x, indices, axis: jnp.take(x, _wide(indices), axis, mode="wrap"),
     neural.LOG_SOFTMAX: jax.nn.log_softmax,

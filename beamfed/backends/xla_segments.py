@@ -8,7 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from beamfed.backends.xla_ops import RULES
+from beamfed.backends.vectorized import FOR_EACH_CLIENT
+from beamfed.backends.xla_ops import RULES, jax
 from beamfed.graph.core import CONST, Operation, Output, Value, apply
 from beamfed.graph.function import Function, copy_node
 from beamfed.graph.ops import (
@@ -22,7 +23,9 @@ from beamfed.graph.tracing import trace_flat, type_of
 from beamfed.graph.types import SequenceType, TensorType, Type, is_assignable
 from beamfed.records.tensors import STRING
 
-_CONVOLUTIONS = {*convolution.CONV, *convolution.DEPTHWISE}
+# ForEachClient stands for a convolution or a pooling.
+_CONVOLUTIONS = {*convolution.CONV, *convolution.DEPTHWISE, FOR_EACH_CLIENT}
+_LIGHT_ON_CPU, _LIGHT_BESIDE_DEVICE = 1 << 18, 1 << 12  # elements of the largest array
 FullBatches: TypeAlias = Mapping[Output, TensorType]  # a sequence of batches, and a full one's type
 
 
@@ -135,7 +138,7 @@ def cut(function: Function, batches: Collection[Output] = ()) -> list[Segment]:
         part = Function(parameters, [value for value in made if value in needed])
         # NumPy would give a loop's outputs as a list, where a later segment may expect one array.
         is_stacked = any(v.op.definition is SCAN and not _is_fixed(v.type) for v in part.results)
-        if place is Place.DEVICE and has_products and not _products(part) and not is_stacked:
+        if place is Place.DEVICE and has_products and _is_light(part) and not is_stacked:
             place = Place.HOST  # the little around the products is not worth a compilation
         segments.append(Segment(place, part))
     return segments
@@ -178,6 +181,17 @@ def _gains_from_stepping(op: Operation, batches: Collection[Output]) -> bool:
         has_batches or all(_is_fixed(value.type) for value in product.inputs)
         for product in _products(body)
     )
+
+
+def has_own_memory() -> bool:
+    """Whether an array must be copied to reach the device, as it must for a GPU."""
+    return bool(jax.default_backend() != "cpu")
+
+
+def _is_light(part: Function) -> bool:
+    most = _LIGHT_BESIDE_DEVICE if has_own_memory() else _LIGHT_ON_CPU
+    sizes = (getattr(v.type, "size", 0) or 0 for v in (*part.parameters, *part.results))
+    return not _products(part) and max(sizes, default=0) < most
 
 
 def _is_fixed(kind: Type) -> bool:

@@ -17,6 +17,7 @@ from beamfed.cli.commands import command_named
 from beamfed.cli.common import example, print_json
 from beamfed.cli.flags import with_flags
 from beamfed.errors import GateError, InputError, JobError
+from beamfed.runners.importing import own_process
 
 _log = logging.getLogger(__name__)
 
@@ -96,6 +97,7 @@ def _summary_of(run: str | None) -> dict[str, Any]:
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     logs.set_up()
+    own_process()
     status = run(sys.argv[1:])
     if status in (1, 130):
         _exit_now(status)

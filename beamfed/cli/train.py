@@ -11,6 +11,7 @@ from beamfed.cli.data_options import data_options, dataset_from
 from beamfed.cli.inspect_run import show_outcome
 from beamfed.cli.privacy_options import privacy_from, privacy_options
 from beamfed.cli.status import show_submitted
+from beamfed.runners.importing import importing_quickly
 from beamfed.terminal import show
 from beamfed.workflows.spec import HOLD_OUT_MODES, ON_DRIFT, TrainSpec
 
@@ -78,9 +79,10 @@ def command(explain: bool, as_json: bool, **given: Any) -> None:
     DATA is a store, `digits`, `synthetic`, or files. The same command resumes an unfinished run.
     Beam's flags, such as --runner, pass through.
     """
-    from beamfed.records import files
-    from beamfed.runs.directory import STATEMENT_FILE
-    from beamfed.workflows.execution import execute
+    with importing_quickly():
+        from beamfed.records import files
+        from beamfed.runs.directory import STATEMENT_FILE
+        from beamfed.workflows.execution import execute
 
     spec = spec_from(**given)
     out = str(spec.out)

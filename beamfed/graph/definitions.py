@@ -28,6 +28,7 @@ RESERVED = {
     "FederatedMap",
     "FederatedValue",
     "FloatBits",
+    "ForEachClient",
     "Frozen",
     "LastBytes",
     "ListedNames",

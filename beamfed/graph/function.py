@@ -1,7 +1,7 @@
 """A function: the part of a graph that leads from some values to others."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,7 @@ class Function:
 
     def __call__(self, *arguments: Any) -> list[Any]:
         with np.errstate(all="ignore"):
-            return self.interpret(arguments, _run_kernel)
+            return self.interpret(arguments, run_kernel)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Function) and self.fingerprint == other.fingerprint
@@ -75,7 +75,7 @@ class Function:
 
 
 def copy_node(op: Operation, inputs: Sequence[Value]) -> list[Value]:
-    return apply(op.definition, inputs, op.attrs, op.location)
+    return apply(op.definition, inputs, op.attrs, op.location, like=op)
 
 
 def ancestors(results: Sequence[Output], given: Iterable[Output] = ()) -> list[Operation]:
@@ -101,9 +101,12 @@ def extension_ops(function: Function) -> tuple[OpDef, ...]:
     return tuple(filter(is_extension, dict.fromkeys(op.definition for op in function.walk())))
 
 
-def _run_kernel(op: Operation, inputs: list[Any]) -> list[Any]:
+def run_kernel(
+    op: Operation, inputs: list[Any], attrs: Mapping[str, Any] | None = None
+) -> list[Any]:
+    """The node's results. A backend gives `attrs` of its own to put a compiled loop body there."""
     if op.definition.kernel is None:
         raise ValueError(f"{op} has no value here: it must be fed, or run in a federated context.")
-    found = op.definition.kernel(*inputs, **op.attrs)
+    found = op.definition.kernel(*inputs, **(attrs or op.attrs))
     results = zip(op.outputs, found if op.definition.has_many_outputs else [found], strict=True)
     return [np.asarray(r, object) if holds_text(value) else r for value, r in results]

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 
@@ -21,6 +21,15 @@ class Scope:
 
     def key(self, client: str | None) -> int:
         return hash_text(f"{self.seed}/{self.round}" + ("" if client is None else f"/{client}"))
+
+    def keys(self, clients: Iterable[str]) -> bytes:
+        """Each client's `key` in eight bytes, with the start of their texts hashed only once."""
+        start, digests = hashlib.blake2b(f"{self.seed}/{self.round}/".encode(), digest_size=8), []
+        for client in clients:
+            digest = start.copy()
+            digest.update(client.encode(errors="surrogatepass"))
+            digests.append(digest.digest())
+        return b"".join(digests)
 
 
 _current = contextvars.ContextVar("scope", default=Scope())  # noqa: B039 - it is frozen

@@ -1,4 +1,7 @@
-"""Model files of every format, told apart by suffix."""
+"""Model files of every format, told apart by suffix.
+
+The TFLite and ONNX packages are slow to import, so each is imported where it is used.
+"""
 
 import contextlib
 import dataclasses
@@ -11,13 +14,11 @@ from typing import IO, Any
 
 from beamfed.errors import InputError, import_extra
 from beamfed.graph.net import Model
-from beamfed.interop import describe
 from beamfed.interop import saved as npz
 from beamfed.interop.batching import with_free_batch
 from beamfed.interop.imported import ImportedModel
 from beamfed.interop.onnx import file as onnx_file
 from beamfed.interop.saved import SavedModel
-from beamfed.interop.tflite import flatbuffer, reader, writer
 from beamfed.interop.trainable import as_model
 from beamfed.records import files, ownership
 
@@ -31,6 +32,8 @@ def export_model(saved: SavedModel, path: files.PathLike) -> tuple[list[str], bo
     check_exportable(path)
     match _suffix(path):
         case ".tflite":
+            from beamfed.interop.tflite import writer
+
             content = writer.to_tflite(saved)
         case ".onnx":
             from beamfed.interop.onnx.exporting import to_onnx
@@ -72,6 +75,8 @@ def check_replaceable(path: str) -> None:
     def is_ours(stream: IO[bytes]) -> bool:
         match _suffix(path):
             case ".tflite":
+                from beamfed.interop.tflite import flatbuffer
+
                 return flatbuffer.is_ours(stream.read())
             case ".onnx":
                 return onnx_file.is_ours(path)
@@ -96,6 +101,8 @@ def import_model(path: files.PathLike) -> Model:
 
 
 def _trainable(path: str) -> ImportedModel:
+    from beamfed.interop.tflite import reader
+
     if _suffix(path) == ".onnx":
         from beamfed.interop.onnx.importing import load_with_statistics
 
@@ -111,6 +118,8 @@ def _trainable(path: str) -> ImportedModel:
 
 def load_model(path: files.PathLike) -> SavedModel:
     """A model file or a run's folder, ready to predict. A quantized one takes and gives floats."""
+    from beamfed.interop.tflite import reader
+
     path = os.fspath(path)
     if _suffix(path) == ".onnx":
         from beamfed.interop.onnx.importing import load_onnx
@@ -126,6 +135,8 @@ def load_model(path: files.PathLike) -> SavedModel:
 
 def describe_model(path: files.PathLike) -> dict[str, Any]:
     """Its format, size, inputs, outputs, weights and operator counts, as JSON."""
+    from beamfed.interop import describe
+
     path = os.fspath(path)
     content, metadata = npz.read_model_file(path), _metadata(path)
     if _suffix(path) == ".onnx":
@@ -141,6 +152,7 @@ def describe_model(path: files.PathLike) -> dict[str, Any]:
 
 
 def _describe_onnx(content: bytes, path: str) -> dict[str, Any]:
+    from beamfed.interop import describe
     from beamfed.interop.onnx.importing import load_onnx
 
     found = describe.saved_model(load_onnx(path))

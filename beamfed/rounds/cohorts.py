@@ -6,13 +6,16 @@ every sum is the same on each runner.
 
 import functools
 import itertools
+import operator
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from beamfed.data.by_rule import View
+from beamfed.data.decoded import RepeatedReader
 from beamfed.data.names import fold
 from beamfed.data.sampling import Population, Sampler
 from beamfed.data.settings import Settings, label_columns
@@ -96,6 +99,8 @@ class StoreCohort:
     population: Population
     sampler: Sampler
     views: tuple[tuple[str, View], ...] = ()  # of the columns that are read by rule
+    # A process keeps what it has decoded under this name, so another run reads the files again.
+    reading: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)
 
     @classmethod
     def of(
@@ -116,12 +121,13 @@ class StoreCohort:
         return cls(store.path, store.fingerprint, columns, population, sampler, tuple(own.items()))
 
     def groups(self, scope: Scope, grouping: Grouping) -> list[Array | range]:
-        members = self.sampler(len(self.population), scope)
+        members, reader = self.sampler(len(self.population), scope), self._reader()
+        reader.begin_pass()
         if grouping.usual < len(members) <= _MOST_SORTED:
             # Clients of one size then share a group, where they can be batched.
             members = np.asarray(members, np.int64)
-            sizes = self._store().sizes(self.population.positions(members))
-            members = members[np.argsort(-np.asarray(sizes), kind="stable")]
+            sizes = reader.sizes(self.population.positions(members))
+            members = members[np.argsort(-sizes, kind="stable")]
         return deal(members, grouping)
 
     @property
@@ -134,24 +140,22 @@ class StoreCohort:
 
     def _reads(self, group: Array | range) -> Iterator[Iterable[Block]]:
         """The group's blocks, a few megabytes at a time."""
-        store = self._store()
-        positions = np.sort(self.population.positions(np.asarray(group, np.int64)))
-        sizes = np.asarray(store.sizes(positions), np.int64)
-        row_bytes = max(
-            1, sum(shard.bytes for shard in store.manifest.shards) // max(store.examples, 1)
-        )
+        reader = self._reader()
+        positions = self.population.positions(np.asarray(group, np.int64))
+        by_size = sorted(zip(reader.sizes(positions).tolist(), positions.tolist(), strict=True))
+        row_bytes = max(1, reader.stored_bytes // max(reader.store.examples, 1))
 
         def read(parts: list[tuple[Array, int]], length: int) -> Iterable[Block]:
-            blocks = files.map_requests(self.path, lambda part: self._block(store, *part), parts)
+            blocks = files.map_requests(self.path, lambda part: self._block(reader, *part), parts)
             # A client that is larger by itself waits for its turn, so that few are in memory.
             return list(blocks) if self.groups_ahead and length <= _READ_BYTES else blocks
 
         parts, length = list[tuple[Array, int]](), 0
-        for size in np.unique(sizes).tolist():
-            alike = positions[sizes == size]
+        for size, pairs in itertools.groupby(by_size, operator.itemgetter(0)):
+            alike = [position for _, position in pairs]
             step = max(1, _READ_BYTES // max(size * row_bytes, 1))
             for start in range(0, len(alike), step):
-                clients = alike[start : start + step]
+                clients = np.array(alike[start : start + step])
                 more = len(clients) * size * row_bytes
                 if parts and length + more > _READ_BYTES:
                     yield read(parts, length)
@@ -160,8 +164,8 @@ class StoreCohort:
                 length += more
         yield read(parts, length)
 
-    def _block(self, store: Store, positions: Array, size: int) -> Block:
-        clients = store.read(positions, [name for name, _ in self.columns])
+    def _block(self, reader: RepeatedReader, positions: Array, size: int) -> Block:
+        clients = reader.read(positions)
         kept, leaves, views = self.population.kept_rows(size), [], dict(self.views)
         for name, dtype in self.columns:
             rows = views[name](clients.columns[name]) if name in views else clients.columns[name]
@@ -171,8 +175,9 @@ class StoreCohort:
         examples = len(clients.ids) * (leaves[0].shape[1] if leaves else size)
         return Block(clients.ids, leaves, True, examples, clients.stored_bytes)
 
-    def _store(self) -> Store:
-        return _open_store(self.path, self.fingerprint)
+    def _reader(self) -> RepeatedReader:
+        names = tuple(name for name, _ in self.columns)
+        return _reader_of(self.path, self.fingerprint, names, self.reading)
 
 
 def offered_columns(data: Settings, store: Store) -> list[str]:
@@ -191,6 +196,11 @@ def data_type(store: Store, names: Sequence[str] | None = None) -> SequenceType:
 
 
 _open_store = functools.lru_cache(maxsize=8)(open_state)
+
+
+@functools.lru_cache(maxsize=3)  # a run's cohorts for training, validation and testing
+def _reader_of(path: str, fingerprint: str, names: tuple[str, ...], _: str) -> RepeatedReader:
+    return RepeatedReader(_open_store(path, fingerprint), names)
 
 
 def _columns_for(

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from beamfed.backends.native import NUMPY_KERNELS
 from beamfed.data.store import check_unchanged
 from beamfed.federated.computation import Computation
 from beamfed.federated.split import chunks
@@ -52,6 +53,7 @@ class Compute:
     threads: int | None = None
     work_units: int | None = None
     secret: Callable[[], bytes] | None = None  # fetches a private run's key
+    kernels: str = NUMPY_KERNELS
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class Stage:
     ) -> "Stage":
         load = functools.partial(directory.read_computation, name)
         key = EngineKey.of(comp, compute.backend, f"{directory.path} {directory.run_id}", load)
+        key = replace(key, kernels=compute.kernels)
         return cls(directory, name, key, _plain(comp.type_signature.result), cohort, compute)
 
     @property

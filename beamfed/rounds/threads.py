@@ -49,17 +49,21 @@ class _BlasLimit:
         self._limit: Any = None
 
     def hold(self) -> None:
-        with self.lock, _from_any_thread():
-            limit = _blas_libraries(set_for_each_thread=False).limit(limits=1)
-            if not self._holders:
-                self._limit = limit
+        with self.lock:
+            blas = _blas_libraries(set_for_each_thread=False)
+            # Asking is much quicker than setting. The host may have raised its number meanwhile.
+            if not self._holders or any(each.num_threads > 1 for each in blas.lib_controllers):
+                with _from_any_thread():
+                    limit = blas.limit(limits=1)
+                self._limit = self._limit if self._holders else limit
             self._holders += 1
 
     def release(self) -> None:
-        with self.lock, _from_any_thread():
+        with self.lock:
             self._holders -= 1
             if not self._holders:
-                self._limit.restore_original_limits()
+                with _from_any_thread():
+                    self._limit.restore_original_limits()
 
 
 @contextlib.contextmanager
@@ -83,7 +87,8 @@ def single_threaded_blas() -> Iterator[None]:
     """
     _blas_limit.hold()
     try:
-        with _blas_libraries(set_for_each_thread=True).limit(limits=1):
+        own = _blas_libraries(set_for_each_thread=True)
+        with own.limit(limits=1) if own.lib_controllers else contextlib.nullcontext():
             yield
     finally:
         _blas_limit.release()

@@ -7,6 +7,7 @@ import collections
 import functools
 import pickle
 import threading
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
@@ -49,6 +50,19 @@ class _TallyCoder(beam.coders.Coder):
         return Tally
 
 
+class _HandingCoder(_TallyCoder):
+    """For a pipeline that runs in one process: the tally stays in memory, and a token travels."""
+
+    def encode(self, tally: Tally) -> bytes:
+        token = uuid.uuid4().bytes
+        _handed[token] = tally
+        return token
+
+    def decode(self, encoded: bytes) -> Any:
+        return _handed.pop(encoded)
+
+
+_handed: dict[bytes, Tally] = {}
 beam.coders.registry.register_coder(Tally, _TallyCoder)
 
 
@@ -64,12 +78,13 @@ class Aggregate(beam.PTransform):
 
     def expand(self, tickets: Any) -> Any:
         groups = tickets | "SampleCohort" >> beam.FlatMap(_sample, self._stage_of)
+        merge = _MergeTallies(self._stage_of, self._distributed)
         if self._distributed:
             groups |= "DistributeGroups" >> beam.Reshuffle()
         return (
             groups
             | "ClientWork" >> beam.ParDo(_ClientWork(self._stage_of, self._distributed))
-            | "Aggregate" >> beam.CombineGlobally(_MergeTallies(self._stage_of)).without_defaults()
+            | "Aggregate" >> beam.CombineGlobally(merge).without_defaults()
         )
 
 
@@ -158,8 +173,8 @@ def _counted(blocks: Iterable[Block], counts: _Counts, prefix: str) -> Iterator[
 @beam.typehints.with_input_types(Tally)
 @beam.typehints.with_output_types(Tally)
 class _MergeTallies(beam.CombineFn):
-    def __init__(self, stage_of: StageOf) -> None:
-        self._stage_of = stage_of
+    def __init__(self, stage_of: StageOf, distributed: bool) -> None:
+        self._stage_of, self._distributed = stage_of, distributed
 
     def create_accumulator(self) -> Tally:
         return Tally()
@@ -180,4 +195,4 @@ class _MergeTallies(beam.CombineFn):
         return tally
 
     def get_accumulator_coder(self) -> _TallyCoder:
-        return _TallyCoder()
+        return _TallyCoder() if self._distributed else _HandingCoder()

@@ -4,12 +4,14 @@ Beam's own `DirectRunner` first tries to download Prism, so this goes straight t
 All of Beam's semi-internal calls for that are in this module.
 """
 
+import contextlib
 import uuid
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.portability.fn_api_runner.worker_handlers import EmbeddedWorkerHandler
 from apache_beam.transforms.environments import EmbeddedPythonEnvironment
@@ -22,7 +24,7 @@ class ReusedPipeline:
     def __init__(self, build: Callable[[Any], object], options: Any) -> None:
         self._token = uuid.uuid4().hex
         self._runner = _KeepingRunner()
-        self._pipeline = beam.Pipeline(self._runner, options)
+        self._pipeline = beam.Pipeline(self._runner, options.view_as(_KeepingOptions))
         build(self._pipeline | beam.Impulse() | "Start" >> beam.Map(_first_element, self._token))
         weakref.finalize(self, _first_elements.pop, self._token, None)
         weakref.finalize(self, self._runner.release_worker)
@@ -30,10 +32,11 @@ class ReusedPipeline:
     def run(self, element: Any) -> None:
         _first_elements[self._token] = element
         try:
-            if self._runner.kept is None:
-                self._pipeline.run(test_runner_api=False).wait_until_finish()
+            if self._runner.can_repeat:
+                self._runner.repeat()
             else:
-                self._runner.run_via_runner_api(*self._runner.kept).wait_until_finish()
+                self._runner.release_worker()
+                self._pipeline.run(test_runner_api=False).wait_until_finish()
         except BaseException:
             self._runner.release_worker()
             raise
@@ -47,21 +50,47 @@ def serialized(fill: Callable[[Any], object], options: Any) -> bytes:
     return bytes(proto.SerializeToString())
 
 
-class _KeepingRunner(FnApiRunner):
-    """Keeps the pipeline's proto, and its worker with the DoFns set up, from one run to the next.
+class _KeepingOptions(PipelineOptions):
+    """Each new view parses the flags again, and Beam asks for one at every transform."""
 
-    Setting DoFns up is most of a small job's time. Should Beam stop calling these two hooks, runs
-    are merely slower.
+    def view_as(self, cls: type) -> Any:
+        views = vars(self).setdefault("_views", {})
+        if cls not in views:
+            views[cls] = super().view_as(cls)
+        return views[cls]
+
+
+class _KeepingRunner(FnApiRunner):
+    """Keeps a run's fused stages, and its worker with the DoFns set up, to run them again.
+
+    Making those is most of a small job's time. Should Beam stop calling the hook, runs are merely
+    slower.
     """
 
-    kept: Any = None
     _worker: Any = None
+    _stages: tuple[tuple[Any, dict[str, Any]], ...] = ()  # each one's bundles, and first input
 
-    def run_via_runner_api(self, pipeline_proto: Any, options: Any) -> Any:
-        self.kept = pipeline_proto, options
-        return super().run_via_runner_api(pipeline_proto, options)
+    @property
+    def can_repeat(self) -> bool:
+        """Whether the stages were a plain chain, in which each feeds only the next."""
+        stages = [bundles for bundles, _ in self._stages]
+        if not stages or any(bundles.stage_timer_outputs for bundles in stages):
+            return False
+        outputs = [len(bundles.stage_data_outputs) for bundles in stages]
+        is_whole = len(stages) == len(stages[0].execution_context.stages)
+        return is_whole and outputs == [1] * (len(stages) - 1) + [0]
 
-    def _execute_bundle(self, context: Any, bundles: Any, *args: Any) -> Any:
+    def repeat(self) -> None:
+        inputs = self._stages[0][1]
+        for number, (bundles, _) in enumerate(self._stages, 1):
+            outputs = bundles.stage_data_outputs
+            self._get_bundle_manager(bundles).process_bundle(inputs, outputs, {}, {})
+            for transform, buffer in outputs.items():
+                (reader,) = self._stages[number][1]
+                inputs = {reader: bundles.get_buffer(buffer, transform)}
+                del bundles.execution_context.pcoll_buffers[buffer]
+
+    def _execute_bundle(self, context: Any, bundles: Any, given: Any, *args: Any) -> Any:
         workers = getattr(bundles, "worker_handlers", [])
         # A worker reads side inputs from the run that made it, so it cannot serve them to another.
         has_side_inputs = any(getattr(context, "side_input_descriptors_by_stage", {0: 1}).values())
@@ -69,13 +98,33 @@ class _KeepingRunner(FnApiRunner):
             if self._worker is None:
                 self._worker = workers[0]
                 self._worker.close = lambda: None
-            workers[0] = self._worker
-        return super()._execute_bundle(context, bundles, *args)
+                _stop_measuring(self._worker)
+            inputs = dict.fromkeys(given.data) if self._stages else dict(given.data)
+            self._stages = (*self._stages, (bundles, inputs))
+        return super()._execute_bundle(context, bundles, given, *args)
 
     def release_worker(self) -> None:
         if self._worker is not None:
             self._worker.stop_worker()
-        self._worker = None
+        self._worker, self._stages = None, ()
+
+
+def _stop_measuring(worker: Any) -> None:
+    """Nothing reads the metrics of these runs, and they cost more than a small round's work.
+
+    Each bundle would start a thread that samples its time, and then wait for that thread to wake.
+    """
+    with contextlib.suppress(AttributeError):
+        cache, get = worker.bundle_processor_cache, worker.bundle_processor_cache.get
+
+        def unmeasured(*arguments: Any) -> Any:
+            processor = get(*arguments)
+            with contextlib.suppress(AttributeError):
+                processor.state_sampler.start = lambda: None
+                processor.monitoring_infos = list
+            return processor
+
+        cache.get = unmeasured
 
 
 def _first_element(_impulse: bytes, token: str) -> Any:

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+_is_own_process = False
+
 
 @contextlib.contextmanager
 def host_logging_kept() -> Iterator[None]:
@@ -25,7 +27,7 @@ def host_logging_kept() -> Iterator[None]:
 def import_beam() -> Any:
     """Beam takes a second or two to import and logs as it does, so it is imported late."""
     if "apache_beam" not in sys.modules:
-        with host_logging_kept(), _without_collection():
+        with host_logging_kept(), importing_quickly():
             _import_urllib3()
             importlib.import_module("apache_beam")
     if "IPython" in sys.modules:
@@ -49,13 +51,27 @@ def _survive_notebook() -> None:
         vars(pipeline)["alter_label_if_ipython"] = lambda transform, pvalueish: None
 
 
+def own_process() -> None:
+    """Says that this process is beamfed's command line, and no host program's."""
+    global _is_own_process
+    _is_own_process = True
+
+
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def importing_quickly() -> Iterator[None]:
+    """Modules make many objects and no garbage, so the collector is off meanwhile.
+
+    In a process of our own, later collections pass over them too.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
+    if _is_own_process:
+        gc.collect()  # or garbage that is there already would be kept for good
     try:
         yield
     finally:
+        if _is_own_process:
+            gc.freeze()
         if was_enabled:
             gc.enable()
 

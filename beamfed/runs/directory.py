@@ -33,6 +33,7 @@ KEY_FILE = "secret.key"
 STATEMENT_FILE = "privacy.txt"
 OUTCOME_FILE = "status.json"
 REACHED_FILE = "privacy.rounds"
+_HASHED_ASIDE_BYTES = 1 << 21  # a smaller state is hashed in less time than a thread takes to start
 KEPT_STATES = 3
 _log = logging.getLogger(__name__)
 
@@ -120,7 +121,8 @@ class RunDirectory:
         """
         arrays, path = [np.asarray(leaf) for leaf in leaves], self.state_file(number)
         with ThreadPoolExecutor(1) as aside:  # the other cores are idle while the server writes
-            digest = aside.submit(sha256_of, arrays)
+            is_large = sum(array.nbytes for array in arrays) > _HASHED_ASIDE_BYTES
+            digest = aside.submit(sha256_of, arrays) if is_large else None
             try:
                 tfrecord.write_records(path, map(serialize_tensor, arrays), exclusive=True)
             except FileExistsError:
@@ -128,7 +130,7 @@ class RunDirectory:
                     if len(stored := self.read_state(number)) == len(arrays):
                         return sha256_of(stored)
                 tfrecord.write_records(path, map(serialize_tensor, arrays))  # that one is damaged
-        return digest.result()
+        return digest.result() if digest else sha256_of(arrays)
 
     def read_state(self, number: int) -> list[Array]:
         path = self.state_file(number)

@@ -84,6 +84,7 @@ class Provenance:
     kernels: Mapping[str, str] = field(default_factory=dict)  # by the name of a user's op
     user_code: str | None = None
     library: str | None = None
+    built_in_kernels: str = "numpy"  # or a version of the C kernels, such as "c1"
     direct: bool = False  # a run of format 1 that began on the DirectRunner, so no job outlives it
 
 

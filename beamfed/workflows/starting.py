@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
+from beamfed.backends.native import kernels_for_new_run
 from beamfed.data.dataset import Dataset
 from beamfed.data.store import Column, Store
 from beamfed.errors import InputError
@@ -134,6 +135,7 @@ def start(directory: RunDirectory, setup: Setup, runner: Runner, permit: Permit)
 
 
 def _create(directory: RunDirectory, setup: Setup) -> Mapping[str, Computation]:
+    kernels = kernels_for_new_run(setup.spec.backend)
     directory.write_plan(setup.computations, setup.spec.work_units)
     state = list(setup.initial_state())
     if FIRST_CLIENT_STATE in setup.computations:
@@ -143,7 +145,8 @@ def _create(directory: RunDirectory, setup: Setup) -> Mapping[str, Computation]:
         directory.write_frozen(frozen)
     setup.on_start()
     directory.sync()
-    provenance, spec = resuming.provenance_of(setup.computations), spec_json.to_json(setup.spec)
+    provenance = replace(resuming.provenance_of(setup.computations), built_in_kernels=kernels)
+    spec = spec_json.to_json(setup.spec)
     directory.write_manifest(
         Manifest(setup.settings, setup.facts, provenance, spec, directory.run_id)
     )
@@ -166,7 +169,9 @@ def _stages(
     directory: RunDirectory, setup: Setup, computations: Mapping[str, Computation], permit: Permit
 ) -> tuple[Stage, ...]:
     spec = setup.spec
-    compute = Compute(spec.seed, spec.backend, spec.threads, directory.read_work_units())
+    kernels = directory.read_manifest().provenance.built_in_kernels
+    work_units = directory.read_work_units()
+    compute = Compute(spec.seed, spec.backend, spec.threads, work_units, kernels=kernels)
     with_key = replace(compute, secret=setup.secret)
     training = Stage.of(directory, "next", computations["next"], setup.cohort, with_key)
     keeping = Keeping.of(directory, spec.seed) if FIRST_CLIENT_STATE in computations else None

@@ -18,6 +18,7 @@ def train(job: Job) -> None:
     # Importing pfl's PyTorch model joins the workers, so it must follow `start_other_workers`.
     import torch
     from pfl.aggregate.simulate import SimulatedBackend
+    from pfl.aggregate.weighting import WeightByDatapoints
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
     from pfl.callback.base import TrainingProcessCallback
     from pfl.data.dataset import Dataset
@@ -49,10 +50,11 @@ def train(job: Job) -> None:
 
     clients = (client for n in range(1, job.rounds + 1) for client in job.cohort(n))
     network = Network(job.workload.model)
-    # The clients are equal in size, so the mean needs no weighting step.
+    # Clients of equal size spare the mean its weighting step.
+    steps = [WeightByDatapoints()] if job.workload.clients is None else []
     TrainOnly().run(
         NNAlgorithmParams(job.rounds, job.rounds, job.workload.cohort, val_cohort_size=None),
-        SimulatedBackend(FederatedDataset(dataset, clients.__next__), val_data=None),
+        SimulatedBackend(FederatedDataset(dataset, clients.__next__), None, steps),
         PyTorchModel(network, torch.optim.SGD, torch.optim.SGD(network.weights, lr=1.0)),
         NNTrainHyperParams(
             local_num_epochs=1,

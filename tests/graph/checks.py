@@ -8,7 +8,7 @@ from beamfed.backends import compile_function
 from beamfed.graph import gradients, tracing
 from beamfed.graph.types import TensorType, is_assignable
 
-EVALUATORS = ("reference", "numpy", "xla")
+EVALUATORS = ("reference", "numpy", "native", "xla")
 
 
 def evaluator(function, name):

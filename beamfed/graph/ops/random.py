@@ -49,7 +49,7 @@ def _fold_in_type(key: TensorType, data: TensorType) -> TensorType:
 def _scope_key(batched: bool) -> Array:
     scope = current_scope()
     if isinstance(scope.client, tuple):
-        return np.array([scope.key(client) for client in scope.client], np.uint64)
+        return np.frombuffer(bytearray(scope.keys(scope.client)), "<u8")
     return np.array(scope.key(scope.client), np.uint64)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from beamfed.backends.native import kernels_for_new_run
 from beamfed.data.holdout import hold_out_rows
 from beamfed.data.sampling import Everyone, Population
 from beamfed.data.store import Store
@@ -62,7 +63,9 @@ def train_alone(tried: Try, pooled: str, store: Store, folder: str, runner: Runn
         def take(groups: Iterator[list[Record]]) -> None:
             records.extend(record for group in groups for record in group)
 
-        compute = Compute(seed, spec.backend, spec.threads)
+        compute = Compute(
+            seed, spec.backend, spec.threads, kernels=kernels_for_new_run(spec.backend)
+        )
         leaves = invoke(comp, list(weights.values()), cohort, runner, compute, take)
         result: Any = comp.type_signature.result
         totals = values.from_leaves(result[0], iter(leaves))

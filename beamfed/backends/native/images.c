@@ -1,0 +1,297 @@
+/* Convolution and max pooling of images [batch, height, width, channels]. */
+#include "machine.h"
+
+#include <math.h>
+
+#define MOST_SPARSE (1 << 20) /* elements of an image or a filter, which are read many times */
+
+/* As `Window` in windows.py has worked it out. Each pair is for the height and the width. */
+typedef struct {
+    Size image[2], size[2], strides[2], dilations[2], before[2], after[2], out[2];
+} Window;
+
+static const Window *window_of(const Node *node) { return (const Window *)node->attrs.at; }
+
+static bool has_images(const Value *x, Size count, const Size *sides, Size channels) {
+    return has_shape(x, 4, (Size[]){count, sides[0], sides[1], channels});
+}
+
+static bool allocate_images(Value *out, Size count, const Size *sides, Size channels) {
+    return allocate(out, NPY_FLOAT32, 4, 4, (Size[]){count, sides[0], sides[1], channels});
+}
+
+static Value without_padding(const Value *padded, const Size *before, const Size *sides) {
+    Value rows = along(padded, 1, before[0], sides[0]);
+    return along(&rows, 2, before[1], sides[1]);
+}
+
+/* Contiguous images with zeros around them. */
+static bool pad(const Value *x, const Size *before, const Size *after, Value *out) {
+    Size sides[2];
+    EACH(i, 2) sides[i] = before[i] + x->shape[1 + i] + after[i];
+    if (sides[0] == x->shape[1] && sides[1] == x->shape[2]) return make_contiguous(x, out);
+    if (!allocate_images(out, x->shape[0], sides, x->shape[3])) return false;
+    fill_zeros(out);
+    Value inside = without_padding(out, before, x->shape + 1);
+    return copy_into(&inside, x);
+}
+
+/* Makes `patches` the matrix that has a row for each output pixel, with all that the pixel sees. */
+static void list_patches(Matrix *patches, const Value *padded, const Window *w) {
+    const Size *step = padded->strides;
+    patches->data = (float *)padded->data;
+    list_offsets(patches->rows, 3, (Size[]){padded->shape[0], w->out[0], w->out[1]},
+                 (Size[]){step[0], step[1] * w->strides[0], step[2] * w->strides[1]});
+    list_offsets(patches->columns, 3, (Size[]){w->size[0], w->size[1], padded->shape[3]},
+                 (Size[]){step[1] * w->dilations[0], step[2] * w->dilations[1], step[3]});
+}
+
+/* Makes `matrix` have the last axis of `x` as its columns, and the other three as its rows. */
+static void list_flattened(Matrix *matrix, const Value *x) {
+    matrix->data = (float *)x->data;
+    list_offsets(matrix->rows, 3, x->shape, x->strides);
+    list_offsets(matrix->columns, 1, x->shape + 3, x->strides + 3);
+}
+
+static Outcome convolve_in(const Window *w, const Value *x, const Value *filter, Value *out) {
+    Size count = x->shape[0], channels = x->shape[3], outputs = filter->shape[3];
+    Size pixels = count * w->out[0] * w->out[1], taps = w->size[0] * w->size[1] * channels;
+    Value padded = {NOTHING};
+    Product p = {0};
+    bool is_ready = has_images(x, count, w->image, channels) &&
+                    has_shape(filter, 4, (Size[]){w->size[0], w->size[1], channels, outputs}) &&
+                    begin_product(&p, pixels, taps, outputs) &&
+                    pad(x, w->before, w->after, &padded) &&
+                    allocate_images(out, count, w->out, outputs);
+    if (is_ready) {
+        list_patches(&p.a, &padded, w), list_flattened(&p.b, filter), list_flattened(&p.c, out);
+        multiply(&p);
+    }
+    release(&padded), release(&p.memory);
+    return is_ready ? DONE : DECLINED;
+}
+
+Outcome convolve(const Node *node, Value **in, Value *out) {
+    return convolve_in(window_of(node), in[0], in[1], out);
+}
+
+/* Behind max pooling, at most a quarter of the output's gradient is not zero, and a ReLU halves
+ * that. Both gradients then visit only those elements, and take a row of the window at a time. */
+AVX2 static bool is_sparse(const Window *w, const Value *dy, Size channels) {
+    Size count = size_of(dy), nonzero = 0, run = w->size[1] * channels;
+    if (w->dilations[1] != 1 || run < 48 || !is_contiguous(dy) || !count) return false;
+    EACH(i, count) nonzero += ((float *)dy->data)[i] != 0;
+    Size area = (w->image[0] + w->before[0] + w->after[0]) * (w->image[1] + w->before[1] + w->after[1]);
+    Size filter = w->size[0] * run * dy->shape[3];
+    return 4 * nonzero <= count && area * channels <= MOST_SPARSE && filter <= MOST_SPARSE;
+}
+
+/* Lists those of `count` weights, `step` apart, that are not zero. Returns how many they are. */
+static inline Size list_terms(const float *weights, Size step, const Size *offsets, Size count,
+                              Term *terms) {
+    Size found = 0;
+    EACH(i, count) {
+        terms[found] = (Term){weights[i * step], offsets[i]};
+        found += weights[i * step] != 0;
+    }
+    return found;
+}
+
+/* The room that the two need: the filter with its outputs first, and lists for one image. */
+typedef struct {
+    Value filter, lists;
+    Size *pixels, *rows, *ends; /* where each window starts, and each output's filter */
+    Term *terms;
+} Sparse;
+
+static bool begin_sparse(Sparse *s, const Window *w, const Value *padded, Size outputs) {
+    Size pixels = w->out[0] * w->out[1], channels = padded->shape[3];
+    Size items = 2 * pixels + outputs + pixels * outputs + 1;
+    Size shape[] = {outputs, w->size[0], w->size[1], channels};
+    if (!allocate(&s->filter, NPY_FLOAT32, 4, 4, shape) ||
+        !allocate(&s->lists, NPY_INTP, sizeof(Size), 1, &items))
+        return false;
+    s->pixels = (Size *)s->lists.data, s->rows = s->pixels + pixels, s->ends = s->rows + outputs;
+    s->terms = (Term *)(s->ends + pixels);
+    list_offsets(s->pixels, 2, w->out,
+                 (Size[]){padded->strides[1] * w->strides[0], padded->strides[2] * w->strides[1]});
+    list_offsets(s->rows, 1, shape, s->filter.strides);
+    return true;
+}
+
+/* A view of `Sparse.filter` with the usual order of axes. */
+static Value outputs_last(const Value *filter) {
+    Value view = *filter;
+    EACH(axis, 4) {
+        view.shape[axis] = filter->shape[(axis + 1) % 4];
+        view.strides[axis] = filter->strides[(axis + 1) % 4];
+    }
+    return view;
+}
+
+static Outcome sparse_to_input(const Window *w, const Value *filter, const Value *dy, Value *out) {
+    Size channels = filter->shape[2], outputs = dy->shape[3], pixels = w->out[0] * w->out[1];
+    Size run = w->size[1] * channels, sides[2];
+    EACH(i, 2) sides[i] = w->before[i] + w->image[i] + w->after[i];
+    Sparse s = {0};
+    Value padded = {NOTHING}, turned;
+    bool is_ready = allocate_images(&padded, 1, sides, channels) &&
+                    allocate_images(out, dy->shape[0], w->image, channels) &&
+                    begin_sparse(&s, w, &padded, outputs) &&
+                    (turned = outputs_last(&s.filter), copy_into(&turned, filter));
+    for (Size image = 0; is_ready && image < dy->shape[0]; image++) {
+        const float *slopes = (float *)dy->data + image * pixels * outputs;
+        EACH(pixel, pixels) {
+            Size start = pixel ? s.ends[pixel - 1] : 0;
+            s.ends[pixel] =
+                start + list_terms(slopes + pixel * outputs, 1, s.rows, outputs, s.terms + start);
+        }
+        fill_zeros(&padded);
+        EACH(i, w->size[0]) EACH(pixel, pixels) {
+            Size start = pixel ? s.ends[pixel - 1] : 0, count = s.ends[pixel] - start;
+            float *row = (float *)(padded.data + i * w->dilations[0] * padded.strides[1]);
+            if (count)
+                add_terms(row + s.pixels[pixel], run, (float *)s.filter.data + i * run,
+                          s.terms + start, count);
+        }
+        Value target = along(out, 0, image, 1), inside = without_padding(&padded, w->before, w->image);
+        copy_into(&target, &inside);
+    }
+    release(&padded), release(&s.filter), release(&s.lists);
+    return is_ready ? DONE : DECLINED;
+}
+
+static Outcome sparse_to_filter(const Window *w, const Value *x, const Value *dy, Value *out) {
+    Size outputs = dy->shape[3], pixels = w->out[0] * w->out[1], run = w->size[1] * x->shape[3];
+    Sparse s = {0};
+    Value padded = {NOTHING};
+    bool is_ready = pad(x, w->before, w->after, &padded) && begin_sparse(&s, w, &padded, outputs);
+    if (is_ready) fill_zeros(&s.filter);
+    for (Size image = 0; is_ready && image < x->shape[0]; image++) EACH(output, outputs) {
+        const float *slopes = (float *)dy->data + image * pixels * outputs + output;
+        Size count = list_terms(slopes, outputs, s.pixels, pixels, s.terms);
+        EACH(i, w->size[0]) {
+            Size row = image * padded.strides[0] + i * w->dilations[0] * padded.strides[1];
+            add_terms((float *)s.filter.data + s.rows[output] + i * run, run,
+                      (float *)(padded.data + row), s.terms, count);
+        }
+    }
+    Value turned = outputs_last(&s.filter);
+    is_ready = is_ready && make_contiguous(&turned, out);
+    release(&padded), release(&s.filter), release(&s.lists);
+    return is_ready ? DONE : DECLINED;
+}
+
+/* With no stride, it is a convolution of the output's gradient with the filter turned around. */
+Outcome convolve_to_input(const Node *node, Value **in, Value *out) {
+    const Window *w = window_of(node);
+    Window back = *w;
+    Value turned = *in[0];
+    Size count = in[1]->shape[0];
+    if (node->inputs.count > 2 && (!read_integer(in[2], &count) || count != in[1]->shape[0]))
+        return DECLINED;
+    if (!has_images(in[1], count, w->out, turned.shape[3])) return DECLINED;
+    if (is_sparse(w, in[1], turned.shape[2])) return sparse_to_input(w, in[0], in[1], out);
+    EACH(i, 2) {
+        Size reach = (w->size[i] - 1) * w->dilations[i];
+        back.image[i] = w->out[i], back.out[i] = w->image[i];
+        back.before[i] = reach - w->before[i], back.after[i] = reach - w->after[i];
+        if (w->strides[i] != 1 || back.before[i] < 0 || back.after[i] < 0) return DECLINED;
+        turned.data += (turned.shape[i] - 1) * turned.strides[i], turned.strides[i] *= -1;
+        turned.shape[2 + i] = in[0]->shape[3 - i], turned.strides[2 + i] = in[0]->strides[3 - i];
+    }
+    return convolve_in(&back, in[1], &turned, out);
+}
+
+Outcome convolve_to_filter(const Node *node, Value **in, Value *out) {
+    const Window *w = window_of(node);
+    Size count = in[0]->shape[0], channels = in[0]->shape[3], outputs = in[1]->shape[3];
+    Size pixels = count * w->out[0] * w->out[1], taps = w->size[0] * w->size[1] * channels;
+    Value padded = {NOTHING};
+    Product p = {0};
+    if (!has_images(in[0], count, w->image, channels) || !has_images(in[1], count, w->out, outputs))
+        return DECLINED;
+    if (is_sparse(w, in[1], channels)) return sparse_to_filter(w, in[0], in[1], out);
+    bool is_ready = begin_product(&p, taps, pixels, outputs) &&
+                    pad(in[0], w->before, w->after, &padded) &&
+                    allocate(out, NPY_FLOAT32, 4, 4,
+                             (Size[]){w->size[0], w->size[1], channels, outputs});
+    if (is_ready) {
+        Matrix patches = {NULL, p.a.columns, p.a.rows};
+        list_patches(&patches, &padded, w), list_flattened(&p.b, in[1]), list_flattened(&p.c, out);
+        p.a.data = patches.data;
+        multiply(&p);
+    }
+    release(&padded), release(&p.memory);
+    return is_ready ? DONE : DECLINED;
+}
+
+/* Where the pixel starts that an output sees at one place of its window, or -1 in the padding. */
+static inline Size seen_at(const Window *w, Size image, Size row, Size column, Size i, Size j) {
+    row = row * w->strides[0] + i - w->before[0], column = column * w->strides[1] + j - w->before[1];
+    bool is_inside = row >= 0 && row < w->image[0] && column >= 0 && column < w->image[1];
+    return is_inside ? (image * w->image[0] + row) * w->image[1] + column : -1;
+}
+
+#define EACH_OUTPUT EACH(image, count) EACH(row, w->out[0]) EACH(column, w->out[1])
+#define EACH_SEEN(pixel)                    \
+    EACH(i, w->size[0]) EACH(j, w->size[1]) \
+        for (Size pixel = seen_at(w, image, row, column, i, j); pixel >= 0; pixel = -1)
+
+AVX2 static void pool(const Window *w, Size count, Size channels, const float *restrict x,
+                      float *restrict y) {
+    EACH_OUTPUT {
+        EACH(c, channels) y[c] = -INFINITY;
+        EACH_SEEN(pixel) EACH(c, channels) {
+            float seen = x[pixel * channels + c];
+            y[c] = (seen > y[c]) | (seen != seen) ? seen : y[c];
+        }
+        y += channels;
+    }
+}
+
+Outcome max_pool(const Node *node, Value **in, Value *out) {
+    const Window *w = window_of(node);
+    Size count = in[0]->shape[0], channels = in[0]->shape[3];
+    Value x;
+    if (!has_images(in[0], count, w->image, channels) ||
+        !allocate_images(out, count, w->out, channels) || !make_contiguous(in[0], &x))
+        return DECLINED;
+    pool(w, count, channels, (float *)x.data, (float *)out->data);
+    release(&x);
+    return DONE;
+}
+
+/* Of equal maxima in a window, the first takes the gradient, and leaves none for the others. */
+AVX2 static void unpool(const Window *w, Size count, Size channels, const float *restrict x,
+                        const float *restrict y, const float *restrict dy, float *restrict left,
+                        float *restrict dx) {
+    Size each = w->image[0] * w->image[1] * channels;
+    EACH_OUTPUT {
+        if (!row && !column) memset(dx + image * each, 0, each * sizeof(float));
+        EACH(c, channels) left[c] = dy[c];
+        EACH_SEEN(pixel) EACH(c, channels) {
+            float rest = left[c];
+            bool wins = x[pixel * channels + c] == y[c];
+            dx[pixel * channels + c] += wins ? rest : 0;
+            left[c] = wins ? 0 : rest;
+        }
+        y += channels, dy += channels;
+    }
+}
+
+Outcome max_unpool(const Node *node, Value **in, Value *out) {
+    const Window *w = window_of(node);
+    Size count = in[0]->shape[0], channels = in[0]->shape[3];
+    Value given[4] = {{NOTHING}};
+    bool is_ready = allocate_images(out, count, w->image, channels) &&
+                    allocate(&given[3], NPY_FLOAT32, 4, 1, &channels);
+    EACH(k, 3)
+        is_ready = is_ready && has_images(in[k], count, k ? w->out : w->image, channels) &&
+                   make_contiguous(in[k], &given[k]);
+    if (is_ready)
+        unpool(w, count, channels, (float *)given[0].data, (float *)given[1].data,
+               (float *)given[2].data, (float *)given[3].data, (float *)out->data);
+    EACH(k, 4) release(&given[k]);
+    return is_ready ? DONE : DECLINED;
+}
