@@ -58,6 +58,10 @@ class RepeatedReader:
         self._bytes_read, self._lock = 0, threading.Lock()
         self._decoded: _Decoded | None = None
 
+    @property
+    def is_decoded(self) -> bool:
+        return self._decoded is not None
+
     def begin_pass(self) -> None:
         """Called before each round, so that a single pass over the store decodes nothing twice."""
         with self._lock:

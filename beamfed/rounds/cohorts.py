@@ -136,6 +136,9 @@ class StoreCohort:
 
     def blocks(self, group: Array | range) -> Iterator[Block]:
         reads = self._reads(group)
+        if self._reader().is_decoded:
+            # Reading several groups in a row is quicker than each between two computations.
+            return iter([block for blocks in reads for block in blocks])
         return itertools.chain.from_iterable(read_ahead(reads) if self.groups_ahead else reads)
 
     def _reads(self, group: Array | range) -> Iterator[Iterable[Block]]:

@@ -26,6 +26,7 @@ from beamfed.rounds.sharing import Sharing
 from beamfed.rounds.tally import Totals, bytes_in
 
 TALLY_BYTES = 1 << 30  # the most that all groups' totals may take, should they arrive unmerged
+_SMALL_TOTALS_BYTES = 1 << 20
 
 
 # The leaves of each of these clients' states, for a computation that takes them before their data.
@@ -74,9 +75,13 @@ class Engine:
             return Grouping(work_units, work_units)
         size = bytes_in(self._zeros) + self.growth_a_client
         most = int(np.clip(TALLY_BYTES // max(size, 1), 8, 1 << 16))
-        return Grouping(most, 8) if self._work.batch_size(rows=1) > 1 else Grouping(most)
+        return Grouping(most, 8) if self._work_for(rows=1).batch_size(rows=1) > 1 else Grouping(most)
 
-    @property
+    @functools.cached_property
+    def has_small_totals(self) -> bool:
+        return bytes_in(self._zeros) <= _SMALL_TOTALS_BYTES and not self.growth_a_client
+
+    @functools.cached_property
     def growth_a_client(self) -> int:
         """The bytes that a client adds to accumulators that grow, such as a median's."""
         growing = (a for a in self.split.aggregations if _bytes_of(a.merge.result_types) is None)

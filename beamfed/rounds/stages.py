@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from beamfed.federated.split import chunks
 from beamfed.graph.definitions import home_of
 from beamfed.graph.scope import Scope
 from beamfed.graph.types import FederatedType, StructType, Type, leaf_types
+from beamfed.records import files
 from beamfed.rounds.cohorts import Block, Cohort, Grouping, StoreCohort
 from beamfed.rounds.engine import Engine, EngineKey, cached_engine
 from beamfed.rounds.keeping import Keeping
@@ -185,7 +187,22 @@ class Stage:
 
     def _state(self, number: int) -> list[Any]:
         """Without the digest of the clients' states, which a run that has those stores last."""
-        return self.directory.read_state(self._reads(number))[: self.engine.server_arguments]
+        return _read_state(self.directory, self._reads(number))[: self.engine.server_arguments]
+
+
+_last_read = threading.local()
+
+
+def _read_state(directory: RunDirectory, number: int) -> list[Any]:
+    """A round reads its state for the broadcast and for the server's step, and keeps it between."""
+    path = directory.state_file(number)
+    version = files.version(path)
+    key, state = vars(_last_read).pop("state", (None, None))
+    if key != (path, version):
+        state = directory.read_state(number)
+        if version:
+            _last_read.state = (path, version), state
+    return list(state)
 
 
 def named_leaves(whole: Type, leaves: Sequence[Any]) -> dict[str, Any]:

@@ -4,12 +4,12 @@ The shape is the same for every computation, and has no side inputs.
 """
 
 import collections
+import contextlib
 import functools
 import pickle
 import threading
-import uuid
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +20,11 @@ from beamfed.rounds.cohorts import Block
 from beamfed.rounds.stages import Stage, Ticket
 from beamfed.rounds.tally import Tally
 from beamfed.rounds.threads import single_threaded_blas, thread_pool, usable_cores
+from beamfed.runners import handing
 
 COUNTERS = "beamfed"  # their namespace
 StageOf = Callable[[Ticket], Stage | None]
+_PILED_GROUPS = 8
 _Counts = collections.Counter[str]
 
 
@@ -38,10 +40,10 @@ class _TallyCoder(beam.coders.Coder):
     """Beam samples the sizes of elements, and would pickle a whole model for each sample."""
 
     def encode(self, tally: Tally) -> bytes:
-        return pickle.dumps(tally, pickle.HIGHEST_PROTOCOL)
+        return handing.token_for(tally) or pickle.dumps(tally, pickle.HIGHEST_PROTOCOL)
 
     def decode(self, encoded: bytes) -> Any:
-        return pickle.loads(encoded)
+        return handing.take(encoded) or pickle.loads(encoded)
 
     def estimate_size(self, tally: Tally) -> int:
         return tally.nbytes
@@ -50,19 +52,6 @@ class _TallyCoder(beam.coders.Coder):
         return Tally
 
 
-class _HandingCoder(_TallyCoder):
-    """For a pipeline that runs in one process: the tally stays in memory, and a token travels."""
-
-    def encode(self, tally: Tally) -> bytes:
-        token = uuid.uuid4().bytes
-        _handed[token] = tally
-        return token
-
-    def decode(self, encoded: bytes) -> Any:
-        return _handed.pop(encoded)
-
-
-_handed: dict[bytes, Tally] = {}
 beam.coders.registry.register_coder(Tally, _TallyCoder)
 
 
@@ -78,13 +67,12 @@ class Aggregate(beam.PTransform):
 
     def expand(self, tickets: Any) -> Any:
         groups = tickets | "SampleCohort" >> beam.FlatMap(_sample, self._stage_of)
-        merge = _MergeTallies(self._stage_of, self._distributed)
         if self._distributed:
             groups |= "DistributeGroups" >> beam.Reshuffle()
         return (
             groups
             | "ClientWork" >> beam.ParDo(_ClientWork(self._stage_of, self._distributed))
-            | "Aggregate" >> beam.CombineGlobally(merge).without_defaults()
+            | "Aggregate" >> beam.CombineGlobally(_MergeTallies(self._stage_of)).without_defaults()
         )
 
 
@@ -104,7 +92,7 @@ class _ClientWork(beam.DoFn):
 
     def start_bundle(self) -> None:
         self._running: collections.deque[Future[tuple[Tally, _Counts]]] = collections.deque()
-        self._abandoned = threading.Event()
+        self._abandoned, self._piles_up = threading.Event(), False
         self._broadcast: tuple[int, list[Any] | None] = -1, None
 
     def process(self, group: _Group) -> Iterator[Tally]:
@@ -120,28 +108,39 @@ class _ClientWork(beam.DoFn):
     def _submit(self, stage: Stage, group: _Group, broadcast: list[Any]) -> Iterator[Tally]:
         # A cluster's workers each take a core; the DirectRunner has one worker for all of them.
         threads = stage.compute.threads or (1 if self._distributed else usable_cores())
-        blocks = _until(self._abandoned, stage.cohort.blocks(group.members))
+        with stage.working(group.ticket.round):
+            blocks = _until(self._abandoned, stage.cohort.blocks(group.members))
         self._running.append(
             thread_pool(threads).submit(self._work, stage, group, blocks, broadcast)
         )
-        most = threads + stage.cohort.groups_ahead
+        # Small totals can pile up, which spares this thread from waking for each.
+        self._piles_up = stage.engine.has_small_totals
+        most = threads + max(stage.cohort.groups_ahead, _PILED_GROUPS if self._piles_up else 0)
         while len(self._running) > most or (self._running and self._running[0].done()):
             yield self._oldest()
 
     def finish_bundle(self) -> Iterator[Any]:
+        if self._piles_up:
+            with self._abandoning():
+                wait(self._running, return_when=FIRST_EXCEPTION)
         while self._running:
             yield GlobalWindows.windowed_value(self._oldest())
         self._broadcast = -1, None
 
     def _oldest(self) -> Tally:
-        try:
+        with self._abandoning():
             tally, counts = self._running.popleft().result()
+        for name, count in counts.items():  # Beam counts only on the bundle's own thread
+            _counter(name).inc(count)
+        return tally
+
+    @contextlib.contextmanager
+    def _abandoning(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             self._abandoned.set()  # the other threads stop at their next block
             raise
-        for name, count in counts.items():  # Beam counts only on the bundle's own thread
-            beam.metrics.Metrics.counter(COUNTERS, name).inc(count)
-        return tally
 
     def _work(
         self, stage: Stage, group: _Group, blocks: Iterable[Block], broadcast: list[Any]
@@ -152,6 +151,11 @@ class _ClientWork(beam.DoFn):
                 side = "validation_" if stage.validates else "test_"
                 blocks = _counted(blocks, counts, side if stage.name == "evaluate" else "")
             return stage.work(group.ticket, group.count, group.index, blocks, broadcast), counts
+
+
+@functools.cache
+def _counter(name: str) -> Any:
+    return beam.metrics.Metrics.counter(COUNTERS, name)
 
 
 def _until(abandoned: threading.Event, blocks: Iterable[Block]) -> Iterator[Block]:
@@ -173,8 +177,8 @@ def _counted(blocks: Iterable[Block], counts: _Counts, prefix: str) -> Iterator[
 @beam.typehints.with_input_types(Tally)
 @beam.typehints.with_output_types(Tally)
 class _MergeTallies(beam.CombineFn):
-    def __init__(self, stage_of: StageOf, distributed: bool) -> None:
-        self._stage_of, self._distributed = stage_of, distributed
+    def __init__(self, stage_of: StageOf) -> None:
+        self._stage_of = stage_of
 
     def create_accumulator(self) -> Tally:
         return Tally()
@@ -195,4 +199,4 @@ class _MergeTallies(beam.CombineFn):
         return tally
 
     def get_accumulator_coder(self) -> _TallyCoder:
-        return _TallyCoder() if self._distributed else _HandingCoder()
+        return _TallyCoder()

@@ -16,6 +16,8 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.portability.fn_api_runner.worker_handlers import EmbeddedWorkerHandler
 from apache_beam.transforms.environments import EmbeddedPythonEnvironment
 
+from beamfed.runners import handing
+
 # The element for the next run of each live pipeline, whose worker shares this process.
 _first_elements: dict[str, Any] = {}
 
@@ -33,7 +35,8 @@ class ReusedPipeline:
         _first_elements[self._token] = element
         try:
             if self._runner.can_repeat:
-                self._runner.repeat()
+                with handing.within_this_thread():
+                    self._runner.repeat()
             else:
                 self._runner.release_worker()
                 self._pipeline.run(test_runner_api=False).wait_until_finish()

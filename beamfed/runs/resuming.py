@@ -10,6 +10,7 @@ import inspect
 import json
 import linecache
 import logging
+import os
 import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -174,7 +175,8 @@ def _user_code(computations: Mapping[str, Computation]) -> str | None:
 
 @functools.cache
 def _library() -> str:
-    return _digest(map(Path.read_bytes, sorted(_PACKAGE.rglob("*.py"))))
+    paths = (f"{folder}/{name}" for folder, _, names in os.walk(_PACKAGE) for name in names)
+    return _digest(Path(path).read_bytes() for path in sorted(paths) if path.endswith(".py"))
 
 
 def _digest(pieces: Iterable[bytes]) -> str:

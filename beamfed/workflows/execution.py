@@ -2,7 +2,7 @@
 
 import logging
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from beamfed.data.dataset import build_store
 from beamfed.rounds.jobs import job_for, scratch_folder
@@ -17,14 +17,16 @@ from beamfed.workflows.explain import explain_plan
 from beamfed.workflows.latest import with_starting_run
 from beamfed.workflows.model_file import write_model_of_stopped
 from beamfed.workflows.progress import Watchers, watcher
-from beamfed.workflows.run import Run
 from beamfed.workflows.setting_up import set_up
 from beamfed.workflows.spec import RunSpec
+
+if TYPE_CHECKING:
+    from beamfed.workflows.run import Run
 
 _log = logging.getLogger(__name__)
 
 
-def execute(spec: RunSpec, progress: Watchers = None) -> Run:
+def execute(spec: RunSpec, progress: Watchers = None) -> "Run":
     """Starts the run, or goes on with it, until it has its rounds or is left to a detached job."""
     runner = Runner(spec.beam_flags)  # first, since its flags may locate the runs
     spec = with_starting_run(spec)
@@ -37,6 +39,8 @@ def execute(spec: RunSpec, progress: Watchers = None) -> Run:
             except KeyboardInterrupt:
                 write_model_of_stopped(directory.path)
                 raise
+    from beamfed.workflows.run import Run  # only now, so that round 1 does not wait for it
+
     return Run(spec.out)
 
 

@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#define MOST_POOLED 64 /* pixels in a window */
 #define MOST_SPARSE (1 << 20) /* elements of an image or a filter, which are read many times */
 
 /* As `Window` in windows.py has worked it out. Each pair is for the height and the width. */
@@ -80,7 +81,11 @@ Outcome convolve(const Node *node, Value **in, Value *out) {
 AVX2 static bool is_sparse(const Window *w, const Value *dy, Size channels) {
     Size count = size_of(dy), nonzero = 0, run = w->size[1] * channels;
     if (w->dilations[1] != 1 || run < 48 || !is_contiguous(dy) || !count) return false;
-    EACH(i, count) nonzero += ((float *)dy->data)[i] != 0;
+    for (Size start = 0; start < count; start += 1 << 20) {
+        int32_t found = 0; /* as wide as a float, which doubles the loop's speed */
+        EACH(i, LESSER(count - start, 1 << 20)) found += ((float *)dy->data)[start + i] != 0;
+        nonzero += found;
+    }
     Size area = (w->image[0] + w->before[0] + w->after[0]) * (w->image[1] + w->before[1] + w->after[1]);
     Size filter = w->size[0] * run * dy->shape[3];
     return 4 * nonzero <= count && area * channels <= MOST_SPARSE && filter <= MOST_SPARSE;
@@ -91,8 +96,11 @@ static inline Size list_terms(const float *weights, Size step, const Size *offse
                               Term *terms) {
     Size found = 0;
     EACH(i, count) {
-        terms[found] = (Term){weights[i * step], offsets[i]};
-        found += weights[i * step] != 0;
+        uint32_t bits; /* an integer is quicker to test and to move than a float */
+        memcpy(&bits, weights + i * step, 4);
+        uint64_t term = bits | (uint64_t)offsets[i] << 32;
+        memcpy(terms + found, &term, 8);
+        found += bits << 1 != 0;
     }
     return found;
 }
@@ -226,25 +234,33 @@ Outcome convolve_to_filter(const Node *node, Value **in, Value *out) {
     return is_ready ? DONE : DECLINED;
 }
 
-/* Where the pixel starts that an output sees at one place of its window, or -1 in the padding. */
-static inline Size seen_at(const Window *w, Size image, Size row, Size column, Size i, Size j) {
-    row = row * w->strides[0] + i - w->before[0], column = column * w->strides[1] + j - w->before[1];
-    bool is_inside = row >= 0 && row < w->image[0] && column >= 0 && column < w->image[1];
-    return is_inside ? (image * w->image[0] + row) * w->image[1] + column : -1;
+/* Lists where each pixel starts that an output's window covers, and returns how many they are. */
+static inline Size list_seen(const Window *w, Size image, Size row, Size column, Size channels,
+                             Size *seen) {
+    Size top = row * w->strides[0] - w->before[0], left = column * w->strides[1] - w->before[1];
+    Size bottom = LESSER(top + w->size[0], w->image[0]), right = LESSER(left + w->size[1], w->image[1]);
+    Size count = 0;
+    for (Size i = top > 0 ? top : 0; i < bottom; i++)
+        for (Size j = left > 0 ? left : 0; j < right; j++)
+            seen[count++] = ((image * w->image[0] + i) * w->image[1] + j) * channels;
+    return count;
 }
 
 #define EACH_OUTPUT EACH(image, count) EACH(row, w->out[0]) EACH(column, w->out[1])
-#define EACH_SEEN(pixel)                    \
-    EACH(i, w->size[0]) EACH(j, w->size[1]) \
-        for (Size pixel = seen_at(w, image, row, column, i, j); pixel >= 0; pixel = -1)
 
-AVX2 static void pool(const Window *w, Size count, Size channels, const float *restrict x,
-                      float *restrict y) {
+/* Both loops take a vector of channels through a whole window, so that it stays in a register. */
+AVX2 static void pool(const Window *w, Size count, Size channels, const float *x, float *y) {
+    Size seen[MOST_POOLED];
     EACH_OUTPUT {
-        EACH(c, channels) y[c] = -INFINITY;
-        EACH_SEEN(pixel) EACH(c, channels) {
-            float seen = x[pixel * channels + c];
-            y[c] = (seen > y[c]) | (seen != seen) ? seen : y[c];
+        Size pixels = list_seen(w, image, row, column, channels, seen);
+        for (Size c = 0; c < channels; c += 8) {
+            __m256 most = _mm256_set1_ps(-INFINITY), nans = {0};
+            EACH(n, pixels) {
+                __m256 found = LOAD_FEW(x + seen[n] + c, channels - c);
+                most = _mm256_max_ps(most, found);
+                nans = _mm256_or_ps(nans, _mm256_cmp_ps(found, found, _CMP_UNORD_Q));
+            }
+            STORE_FEW(y + c, channels - c, _mm256_or_ps(most, nans)); /* all bits set is a NaN */
         }
         y += channels;
     }
@@ -254,7 +270,7 @@ Outcome max_pool(const Node *node, Value **in, Value *out) {
     const Window *w = window_of(node);
     Size count = in[0]->shape[0], channels = in[0]->shape[3];
     Value x;
-    if (!has_images(in[0], count, w->image, channels) ||
+    if (w->size[0] * w->size[1] > MOST_POOLED || !has_images(in[0], count, w->image, channels) ||
         !allocate_images(out, count, w->out, channels) || !make_contiguous(in[0], &x))
         return DECLINED;
     pool(w, count, channels, (float *)x.data, (float *)out->data);
@@ -263,18 +279,24 @@ Outcome max_pool(const Node *node, Value **in, Value *out) {
 }
 
 /* Of equal maxima in a window, the first takes the gradient, and leaves none for the others. */
-AVX2 static void unpool(const Window *w, Size count, Size channels, const float *restrict x,
-                        const float *restrict y, const float *restrict dy, float *restrict left,
-                        float *restrict dx) {
-    Size each = w->image[0] * w->image[1] * channels;
+AVX2 static void unpool(const Window *w, Size count, Size channels, const float *x, const float *y,
+                        const float *dy, float *dx) {
+    Size seen[MOST_POOLED], each = w->image[0] * w->image[1] * channels;
+    bool is_tiled = true; /* then each pixel is in just one window */
+    EACH(i, 2)
+        is_tiled &= w->strides[i] == w->size[i] && w->out[i] * w->size[i] >= w->before[i] + w->image[i];
+    if (!is_tiled) memset(dx, 0, count * each * sizeof(float));
     EACH_OUTPUT {
-        if (!row && !column) memset(dx + image * each, 0, each * sizeof(float));
-        EACH(c, channels) left[c] = dy[c];
-        EACH_SEEN(pixel) EACH(c, channels) {
-            float rest = left[c];
-            bool wins = x[pixel * channels + c] == y[c];
-            dx[pixel * channels + c] += wins ? rest : 0;
-            left[c] = wins ? 0 : rest;
+        Size pixels = list_seen(w, image, row, column, channels, seen);
+        for (Size c = 0; c < channels; c += 8) {
+            __m256 most = LOAD_FEW(y + c, channels - c), left = LOAD_FEW(dy + c, channels - c);
+            EACH(n, pixels) {
+                __m256 wins = _mm256_cmp_ps(LOAD_FEW(x + seen[n] + c, channels - c), most, _CMP_EQ_OQ);
+                __m256 share = _mm256_and_ps(wins, left);
+                if (!is_tiled) share += LOAD_FEW(dx + seen[n] + c, channels - c);
+                STORE_FEW(dx + seen[n] + c, channels - c, share);
+                left = _mm256_andnot_ps(wins, left);
+            }
         }
         y += channels, dy += channels;
     }
@@ -283,15 +305,15 @@ AVX2 static void unpool(const Window *w, Size count, Size channels, const float 
 Outcome max_unpool(const Node *node, Value **in, Value *out) {
     const Window *w = window_of(node);
     Size count = in[0]->shape[0], channels = in[0]->shape[3];
-    Value given[4] = {{NOTHING}};
-    bool is_ready = allocate_images(out, count, w->image, channels) &&
-                    allocate(&given[3], NPY_FLOAT32, 4, 1, &channels);
+    Value given[3] = {{NOTHING}};
+    bool is_ready = w->size[0] * w->size[1] <= MOST_POOLED &&
+                    allocate_images(out, count, w->image, channels);
     EACH(k, 3)
         is_ready = is_ready && has_images(in[k], count, k ? w->out : w->image, channels) &&
                    make_contiguous(in[k], &given[k]);
     if (is_ready)
         unpool(w, count, channels, (float *)given[0].data, (float *)given[1].data,
-               (float *)given[2].data, (float *)given[3].data, (float *)out->data);
-    EACH(k, 4) release(&given[k]);
+               (float *)given[2].data, (float *)out->data);
+    EACH(k, 3) release(&given[k]);
     return is_ready ? DONE : DECLINED;
 }

@@ -19,7 +19,16 @@
 #ifndef __x86_64__
 #error "The native kernels are for x86-64. Elsewhere beamfed computes with NumPy alone."
 #endif
+#include <immintrin.h>
 #define AVX2 __attribute__((target("avx2,fma")))
+
+/* A vector of eight floats, or of the first `count` if that is less. */
+#define FIRST_LANES(count) \
+    _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
+#define LOAD_FEW(at, count) \
+    ((count) >= 8 ? _mm256_loadu_ps(at) : _mm256_maskload_ps(at, FIRST_LANES(count)))
+#define STORE_FEW(at, count, x) \
+    ((count) >= 8 ? _mm256_storeu_ps(at, x) : _mm256_maskstore_ps(at, FIRST_LANES(count), x))
 
 #define MAX_RANK 8
 #define MAX_OPERANDS 4

@@ -6,8 +6,6 @@
  */
 #include "machine.h"
 
-#include <immintrin.h>
-
 #define ROWS 6      /* of a tile */
 #define DEPTH 128   /* of a panel, which then fits the first cache */
 #define HEIGHT 1020 /* of a block, whose unfinished sums then fit the second */
@@ -54,8 +52,10 @@ AVX2 static inline void copy_square(Matrix x, Size height, Size width, float *ou
 #define VECTORS 4
 #define SPREAD _mm512_set1_ps
 #define FMA _mm512_fmadd_ps
-#define LOAD_SOME(at, count) _mm512_maskz_loadu_ps((1u << (count)) - 1, at)
-#define STORE_SOME(at, count, x) _mm512_mask_storeu_ps(at, (1u << (count)) - 1, x)
+#define LOAD_SOME(at, count) \
+    ((count) == 16 ? _mm512_loadu_ps(at) : _mm512_maskz_loadu_ps((1u << (count)) - 1, at))
+#define STORE_SOME(at, count, x) \
+    ((count) == 16 ? _mm512_storeu_ps(at, x) : _mm512_mask_storeu_ps(at, (1u << (count)) - 1, x))
 #include "tiles.h"
 
 #define NAMED(name) name##_avx2
@@ -64,12 +64,8 @@ AVX2 static inline void copy_square(Matrix x, Size height, Size width, float *ou
 #define VECTORS 2
 #define SPREAD _mm256_set1_ps
 #define FMA _mm256_fmadd_ps
-#define FIRST(count) \
-    _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
-#define LOAD_SOME(at, count) \
-    ((count) == 8 ? _mm256_loadu_ps(at) : _mm256_maskload_ps(at, FIRST(count)))
-#define STORE_SOME(at, count, x) \
-    ((count) == 8 ? _mm256_storeu_ps(at, x) : _mm256_maskstore_ps(at, FIRST(count), x))
+#define LOAD_SOME LOAD_FEW
+#define STORE_SOME STORE_FEW
 #include "tiles.h"
 
 /* Makes room for the lists of offsets, which the caller fills. It then releases `memory`. */
@@ -207,6 +203,11 @@ Outcome matmul(const Node *node, Value **in, Value *out) {
     return multiply_stacks(&a, &b, out, NULL);
 }
 
+static bool is_zero(const Value *x) {
+    EACH(axis, x->rank) if (x->strides[axis] || !x->shape[axis]) return false;
+    return *(float *)x->data == 0;
+}
+
 /* The inputs are c, a, b and a scale. */
 Outcome add_product(const Node *node, Value **in, Value *out) {
     Size shape[MAX_RANK];
@@ -214,7 +215,11 @@ Outcome add_product(const Node *node, Value **in, Value *out) {
     if (!align(node, in + 1, &a, &b, shape)) return DECLINED;
     if (may_overwrite(node, in, 0) && has_shape(in[0], a.rank, shape) && is_contiguous(in[0]))
         *out = shared(in[0]);
-    else if (!allocate(out, NPY_FLOAT32, 4, a.rank, shape) || !copy_into(out, in[0]))
+    else if (!allocate(out, NPY_FLOAT32, 4, a.rank, shape))
+        return DECLINED;
+    else if (is_zero(in[0]) && *(float *)in[3]->data == 1) /* as a group's first totals are */
+        return multiply_stacks(&a, &b, out, NULL);
+    else if (!copy_into(out, in[0]))
         return DECLINED;
     return multiply_stacks(&a, &b, out, (float *)in[3]->data);
 }
