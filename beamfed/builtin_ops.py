@@ -1,7 +1,7 @@
 """Importing this registers every built-in op, as a process must before it reads a saved plan."""
 
 from beamfed.analytics import columns, groups, tables
-from beamfed.backends import fusion
+from beamfed.backends import fusion, vectorized
 from beamfed.features import text
 from beamfed.federated import identity, nodes
 from beamfed.learning import step_limit
@@ -17,4 +17,5 @@ __all__ = [
     "step_limit",
     "tables",
     "text",
+    "vectorized",
 ]

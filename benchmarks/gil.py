@@ -67,7 +67,9 @@ def main() -> None:
     for workload in map(WORKLOADS.get, args.workloads):
         with tempfile.TemporaryDirectory() as folder:
             rows = write_split(workload, args.data, Path(folder))
-            found = [share(commands.VERSIONS[s], workload, rows, args.seconds) for s in args.systems]
+            found = [
+                share(commands.VERSIONS[s], workload, rows, args.seconds) for s in args.systems
+            ]
         print(f"| `{workload.name}` | {' | '.join(f'{x:.1%}' for x in found)} |", flush=True)
 
 

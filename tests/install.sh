@@ -15,10 +15,14 @@ env/bin/pip install --quiet --constraint "$checkout/constraints.txt" dist/*.whl
 
 env/bin/beamfed train digits --out run --json > summary.json
 env/bin/python - <<'PYTHON'
-import importlib.resources, json
+import importlib.resources, json, platform, shutil
+
+from beamfed.backends.native import installed_kernels
 
 accuracy = json.load(open("summary.json"))["history"][-1]["test/accuracy"]
 assert accuracy >= 0.9, accuracy
+if platform.system() == "Linux" and platform.machine() == "x86_64" and shutil.which("cc"):
+    assert installed_kernels() != "numpy", "the C kernels were not built"
 assert (importlib.resources.files("beamfed") / "py.typed").is_file()
 PYTHON
 env/bin/beamfed export run model.tflite
@@ -41,5 +45,7 @@ names_extra xla train digits --backend xla --rounds 1 --out xla
 names_extra privacy train digits --epsilon 8 --rounds 1 --out private
 
 env/bin/pip uninstall --quiet --yes beamfed
-env/bin/pip install --quiet "git+file://$checkout"
+# This time there is no compiler, so beamfed must install and train without its C kernels.
+CC=/no/such/compiler env/bin/pip install --quiet --no-cache-dir "git+file://$checkout"
+env/bin/python -c "from beamfed.backends import native; assert native.installed_kernels() == 'numpy'"
 env/bin/beamfed train digits --rounds 2 --out from-git

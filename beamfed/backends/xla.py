@@ -7,6 +7,7 @@ device. No client's size is compiled for, only the size of a batch.
 
 import contextlib
 import functools
+import itertools
 import threading
 import weakref
 from collections import Counter
@@ -152,7 +153,10 @@ class _Program:
 
 
 def _compile(
-    segment: Segment, batches: FullBatches, successors: Mapping[Output, Output], spare: Collection[Output]
+    segment: Segment,
+    batches: FullBatches,
+    successors: Mapping[Output, Output],
+    spare: Collection[Output],
 ) -> _Step:
     part = segment.function
     if segment.place is Place.HOST:
@@ -247,11 +251,11 @@ class _Loop:
     def _is_worth_compiling(self, shapes: tuple[tuple[int, ...], ...]) -> bool:
         """A CPU leaves a short batch to NumPy. Elsewhere that would move the weights twice."""
         full = tuple(kind.dims for kind in self._full.values())
-        pairs = (
-            pair for both in zip(full, shapes, strict=True) for pair in zip(*both, strict=True)
-        )
-        has_few_sizes = all(size == own or (size or 0) <= _MOST_SHORT for size, own in pairs)
-        return shapes == full or (has_few_sizes and has_own_memory())
+        if shapes == full:
+            return True
+        dims = zip(itertools.chain(*full), itertools.chain(*shapes), strict=True)
+        longest_cut = max(size or 0 for size, own in dims if size != own)
+        return longest_cut <= _MOST_SHORT and has_own_memory()
 
     def _resident(self, step: _Program, shared: list[Any]) -> list[Any]:
         """Moves to the device, once, the large arrays that would be copied there at every step."""

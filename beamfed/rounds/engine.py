@@ -75,7 +75,9 @@ class Engine:
             return Grouping(work_units, work_units)
         size = bytes_in(self._zeros) + self.growth_a_client
         most = int(np.clip(TALLY_BYTES // max(size, 1), 8, 1 << 16))
-        return Grouping(most, 8) if self._work_for(rows=1).batch_size(rows=1) > 1 else Grouping(most)
+        return (
+            Grouping(most, 8) if self._work_for(rows=1).batch_size(rows=1) > 1 else Grouping(most)
+        )
 
     @functools.cached_property
     def has_small_totals(self) -> bool:
@@ -167,7 +169,8 @@ class Engine:
         chosen: Any = slice(clients.start, clients.stop)
         ids = [*block.ids[chosen]]
         if padding := work.sizes.padded(len(clients)) - len(clients):
-            chosen, ids, states = ([*x, *[x[-1]] * padding] for x in (clients, ids, states))
+            chosen, ids = _padded(clients, padding), _padded(ids, padding)
+            states = _padded(states, padding)
         stacked = map(np.stack, zip(*states, strict=True))
         data = self._join([*stacked, *(leaf[chosen].swapaxes(0, 1) for leaf in block.leaves)])
         try:
@@ -234,6 +237,10 @@ def _bytes_of(leaves: Sequence[Type]) -> int | None:
     tensors = [t for t in leaves if isinstance(t, TensorType) and t.size is not None]
     known = len(tensors) == len(leaves)
     return sum((t.size or 0) * t.dtype.itemsize for t in tensors) if known else None
+
+
+def _padded(items: Sequence[Any], more: int) -> list[Any]:
+    return [*items, *[items[-1]] * more]
 
 
 def _read_only(leaf: Any) -> Any:

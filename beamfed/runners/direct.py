@@ -57,7 +57,7 @@ class _KeepingOptions(PipelineOptions):
     """Each new view parses the flags again, and Beam asks for one at every transform."""
 
     def view_as(self, cls: type) -> Any:
-        views = vars(self).setdefault("_views", {})
+        views = self.__dict__.setdefault("_views", {})
         if cls not in views:
             views[cls] = super().view_as(cls)
         return views[cls]

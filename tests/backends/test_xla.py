@@ -12,6 +12,7 @@ import pytest
 
 from beamfed.backends import compile_function, xla, xla_segments
 from beamfed.backends.failures import KernelError
+from beamfed.backends.vectorized import FOR_EACH_CLIENT
 from beamfed.backends.xla_ops import RULES
 from beamfed.graph import ops, register_op, tracing
 from beamfed.graph.gradients import grad
@@ -102,7 +103,8 @@ def test_every_rule_is_reached_by_a_case_of_the_op_suite():
         ):
             if segment.place is xla_segments.Place.DEVICE:
                 reached |= {op.definition for op in segment.function.walk()}
-    assert reached == {*RULES, SCAN}
+    # ForEachClient comes only from batching, which tests/rounds/test_passes.py covers.
+    assert reached == {*RULES, SCAN} - {FOR_EACH_CLIENT}
 
 
 @pytest.mark.parametrize("model", [cnn, recurrent])
@@ -270,13 +272,25 @@ def test_a_long_maximum_keeps_nan():
     assert_all_same(compile_function(function, "xla")(x), function(x))
 
 
-def test_donated_results_are_the_callers_own():
-    total, x = normal(3), normal(3)
-    run = compile_function(traced(lambda total, x: (total + x, x), total, x), "xla", donate=[0, 1])
-    expected = total + x
-    results = run(total, x)
-    assert_all_same(results, [expected, x])
-    assert all(result.flags.writeable for result in results)
+def test_a_donated_result_stays_on_the_device_and_serves_the_next_call():
+    total, x = normal(5000), normal(5000)
+    run = compile_function(traced(lambda total, x: total + x, total, x), "xla", donate=[0])
+    (once,) = run(total.copy(), x)
+    assert isinstance(once, jax.Array)
+    assert_all_same(run(once, x), [total + x + x])
+
+
+def test_weights_that_cannot_change_go_to_the_device_once(monkeypatch):
+    w, x, moved, put = normal(80, 80), normal(80), [], jax.device_put
+    monkeypatch.setattr(jax, "device_put", lambda array: moved.append(array.shape) or put(array))
+    run = compile_function(traced(lambda w, x: x @ w, w, x), "xla")
+    for _ in range(2):
+        w *= 0.5
+        assert_all_same(run(w, x), [x @ w])
+    fixed = np.frombuffer(w.tobytes(), w.dtype).reshape(w.shape)
+    for _ in range(3):
+        assert_all_same(run(fixed, x), [x @ w])
+    assert moved == [w.shape]
 
 
 def test_the_hosts_jax_settings_neither_change_nor_matter():

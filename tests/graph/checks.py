@@ -5,10 +5,14 @@ import functools
 import numpy as np
 
 from beamfed.backends import compile_function
+from beamfed.backends.native import installed_kernels
 from beamfed.graph import gradients, tracing
 from beamfed.graph.types import TensorType, is_assignable
 
-EVALUATORS = ("reference", "numpy", "native", "xla")
+HAS_C_KERNELS = installed_kernels() != "numpy"
+HOST_BACKENDS = ("numpy", "native") if HAS_C_KERNELS else ("numpy",)
+BACKENDS = (*HOST_BACKENDS, "xla")
+EVALUATORS = ("reference", *BACKENDS)
 
 
 def evaluator(function, name):

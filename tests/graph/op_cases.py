@@ -210,6 +210,7 @@ case(
     real(2, 3, 4),
 )
 case("Range", ops.arange, int32(np.arange), 9, 2, -3)
+case("Range", ops.arange, int32(np.arange), 2, 9, 3)
 
 # Indexing and joining.
 like_numpy("StridedSlice", lambda x: x[1:, ::-2], real(3, 5))

@@ -54,7 +54,7 @@ def test_every_op_has_cases_that_use_it(name):
 @every_case
 def test_types_values_and_gradient(case):
     for knowledge in KNOWLEDGE:
-        check_case(case, knowledge, ["reference", "numpy", "native"])
+        check_case(case, knowledge, ["reference", *checks.HOST_BACKENDS])
 
 
 @every_case

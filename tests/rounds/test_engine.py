@@ -9,12 +9,13 @@ from beamfed.data.sampling import Everyone, Population, Uniform
 from beamfed.graph.scope import Scope
 from beamfed.rounds.cohorts import Block, Grouping, StoreCohort, data_type, deal
 from beamfed.rounds.engine import Engine
+from tests.graph.checks import BACKENDS
 
 ROWS = bf.type_at_clients(bf.SequenceType(np.int32))
 
 
-def one_group(comp, data, stacked):
-    engine, ids = Engine(comp.function), [str(i) for i in range(len(data))]
+def one_group(comp, data, stacked, backend="numpy"):
+    engine, ids = Engine(comp.function, backend), [str(i) for i in range(len(data))]
     totals = engine.work([Block(ids, [np.int32(data)], stacked)], [], Scope()).totals
     return engine.finish([], totals, Scope()), engine
 
@@ -30,11 +31,12 @@ def statistics(data):
     return bf.federated_sum(mixed), bf.federated_max(mixed), ordered, bf.federated_mean(noise)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("rows", [0, 1, 5])
-def test_batched_clients_get_their_own_keys_and_results(rows):
+def test_batched_clients_get_their_own_keys_and_results(rows, backend):
     data = np.random.default_rng(rows).integers(0, 9, (11, rows))
-    found, engine = one_group(statistics, data, stacked=True)
-    assert engine._batched is not None
+    found, engine = one_group(statistics, data, stacked=True, backend=backend)
+    assert engine._work.can_batch
     for result, expected in zip(found, statistics(data.tolist()), strict=True):
         np.testing.assert_allclose(result, expected, rtol=1e-6)
 
@@ -55,17 +57,18 @@ def test_work_of_a_shape_that_depends_on_the_data_is_not_batched():
 
     found, engine = one_group(distinct, [[1, 1, 1], [1, 2, 3], [4, 4, 5]] * 3, stacked=True)
     assert found == [18]
-    assert engine._batched is None
+    assert not engine._work.can_batch
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("stacked", [False, True])
-def test_a_failure_names_the_client_and_the_op(stacked):
+def test_a_failure_names_the_client_and_the_op(stacked, backend):
     @bf.federated_computation(ROWS)
     def counts(data):
         return bf.federated_sum(bf.federated_map(lambda r: bf.ops.one_hot(r, 3).sum(0), data))
 
     with pytest.raises(KernelError, match=r"client '4', op OneHot at .*test_engine.py:\d+: .* 7"):
-        one_group(counts, [[0, 1]] * 4 + [[2, 7]] + [[0, 0]] * 3, stacked)
+        one_group(counts, [[0, 1]] * 4 + [[2, 7]] + [[0, 0]] * 3, stacked, backend)
 
 
 @pytest.mark.parametrize("count", [0, 1, 31, 1000, 100_000])

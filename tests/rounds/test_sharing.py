@@ -14,6 +14,7 @@ from beamfed.graph.scope import Scope, scoped
 from beamfed.learning.algorithm import Noising
 from beamfed.rounds.cohorts import Block
 from beamfed.rounds.engine import Engine
+from tests.graph.checks import HOST_BACKENDS
 
 WIDTH = 96
 FEATURES = Features((Tensor("x", (WIDTH,), False),), Regression("y", 0.0, 1.0))
@@ -41,11 +42,11 @@ def block(rng, clients, rows, first=0):
     return Block([str(first + n) for n in range(clients)], leaves, True)
 
 
-def on_and_off(algorithm, blocks, noising=None):
+def on_and_off(algorithm, blocks, noising=None, backend="numpy"):
     """The changes to the state by the engine and by the reference, and whether any block shared."""
     program = dataclasses.replace(algorithm, _automatic_rate=False).bind(FEATURES, 0, noising)
     comp, state = program.computations["next"], tracing.flatten(program.state)
-    engine = Engine(comp.function)
+    engine = Engine(comp.function, backend)
     totals = engine.work(blocks, engine.prepare(state, SCOPE), SCOPE).totals
     clients = [{"x": x, "y": y} for b in blocks for x, y in zip(*b.leaves, strict=True)]
     with scoped(SCOPE):
@@ -53,7 +54,7 @@ def on_and_off(algorithm, blocks, noising=None):
     results = engine.finish(state, totals, SCOPE), expected
     before = [*state, *[0] * (len(expected) - len(state))]
     changes = ([np.float64(new) - old for new, old in zip(x, before, strict=True)] for x in results)
-    return *changes, any(map(engine._thin_for, blocks))
+    return *changes, any(engine._sharing.for_clients_of(b.leaves[0].shape[1]) for b in blocks)
 
 
 def assert_agree(found, expected):
@@ -61,15 +62,16 @@ def assert_agree(found, expected):
         np.testing.assert_allclose(ours, theirs, 1e-3, 2e-7 + 1e-4 * np.abs(theirs).max(initial=0))
 
 
+@pytest.mark.parametrize("backend", HOST_BACKENDS)
 @pytest.mark.parametrize("seed", range(8))
-def test_random_models_agree_within_rounding(seed):
+def test_random_models_agree_within_rounding(seed, backend):
     rng = np.random.default_rng(seed)
     stack = [[], [bf.aggregators.clip(0.05)], [bf.aggregators.median()], []][seed % 4]
     settings = {"epochs": 1 + seed % 2, "batch_size": int(rng.integers(2, 6)), "aggregators": stack}
     algorithm = bf.fedavg(random_model(rng), client=bf.sgd(0.01), **settings)
     blocks = [block(rng, 5, 7), block(rng, 1, 3, 5), block(rng, 2, 0, 6), block(rng, 1, 400, 8)]
     blocks[0].leaves[1][2, 0] = np.inf  # this client is dropped
-    found, expected, shared = on_and_off(algorithm, blocks)
+    found, expected, shared = on_and_off(algorithm, blocks, backend=backend)
     assert shared
     assert_agree(found, expected)
 
@@ -90,7 +92,8 @@ def test_other_work_keeps_whole_matrices(algorithm):
     assert_agree(found, expected)
 
 
-def test_vast_rows_that_cancel_cannot_pass_a_clip():
+@pytest.mark.parametrize("backend", HOST_BACKENDS)
+def test_vast_rows_that_cancel_cannot_pass_a_clip(backend):
     def linear(net, x):
         return (x @ net.weight("w", (WIDTH, 64), 0.0)).sum(1)
 
@@ -100,7 +103,7 @@ def test_vast_rows_that_cancel_cannot_pass_a_clip():
     x[-1], y[-1] = 2.0**20, [2.0**20, -(2.0**20)]
     hostile, noising = Block([*honest.ids, "5"], [x, y], True), Noising(0, 1, 0.5)
     (without, *_), (found, _, shared) = (
-        on_and_off(algorithm, [b], noising) for b in (honest, hostile)
+        on_and_off(algorithm, [b], noising, backend) for b in (honest, hostile)
     )
     assert shared and np.linalg.norm(without[0]) > 0.5
     assert np.linalg.norm(found[0] - without[0]) < 1e-5

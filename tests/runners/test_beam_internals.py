@@ -35,7 +35,27 @@ def test_a_reused_pipeline_keeps_its_proto_and_its_worker():
     reused.run(1)
     worker = reused._runner._worker
     reused.run(2)
-    assert reused._runner.kept is not None and reused._runner._worker is worker is not None
+    assert reused._runner.can_repeat and reused._runner._worker is worker is not None
+
+
+def test_a_repeated_pipeline_passes_its_shuffles_and_measures_nothing(tmp_path, monkeypatch):
+    def build(start):
+        pairs = start | beam.FlatMap(lambda n: [(k % 2, k) for k in range(n)])
+        (
+            pairs
+            | beam.CombinePerKey(sum)
+            | beam.MapTuple(lambda k, n: (tmp_path / f"{k}-{n}").touch())
+        )
+
+    reused = direct.ReusedPipeline(build, options.parse_flags([]))
+    reused.run(4)
+    assert reused._runner.can_repeat
+    cached = reused._runner._worker.bundle_processor_cache.cached_bundle_processors
+    processors = [each for stage in cached.values() for each in stage]
+    assert processors and all(each.monitoring_infos() == [] for each in processors)
+    monkeypatch.setattr(beam.Pipeline, "run", None)
+    reused.run(6)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0-2", "0-6", "1-4", "1-9"]
 
 
 def test_beam_draws_from_the_names_that_are_given_generators():

@@ -37,8 +37,8 @@ def backend_with(kernels: str, backend: str) -> str:
     if (installed := installed_kernels()) != kernels:
         raise InputError(
             f"This run computes with the kernels {kernels}, and beamfed on this machine has "
-            f"{installed}, which would give other bits. Install the same beamfed here, on x86-64 "
-            "with a C compiler. Or start a new run with BEAMFED_KERNELS=numpy in the environment; "
-            "`init_from` keeps what this one has learnt."
+            f"{installed}, which would give other bits. Install the same beamfed here, which "
+            "needs Linux, x86-64 and a C compiler. Or start a new run with BEAMFED_KERNELS=numpy "
+            "in the environment, and with `init_from` to keep what this one has learnt."
         )
     return "native"

@@ -140,7 +140,8 @@ LOOP(choose_items) {
     }
     int chosen = *at[0] ? 1 : 2;
     if (at[chosen] != at[3])
-        copy_items((char *[]){at[chosen], at[3]}, count, (Size[]){strides[chosen], strides[3]}, data);
+        copy_items((char *[]){at[chosen], at[3]}, count,
+                   (Size[]){strides[chosen], strides[3]}, data);
 }
 
 /* `_cast` in rules.py lists the same dtypes. */

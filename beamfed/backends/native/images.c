@@ -86,7 +86,8 @@ AVX2 static bool is_sparse(const Window *w, const Value *dy, Size channels) {
         EACH(i, LESSER(count - start, 1 << 20)) found += ((float *)dy->data)[start + i] != 0;
         nonzero += found;
     }
-    Size area = (w->image[0] + w->before[0] + w->after[0]) * (w->image[1] + w->before[1] + w->after[1]);
+    Size area = (w->image[0] + w->before[0] + w->after[0]) *
+                (w->image[1] + w->before[1] + w->after[1]);
     Size filter = w->size[0] * run * dy->shape[3];
     return 4 * nonzero <= count && area * channels <= MOST_SPARSE && filter <= MOST_SPARSE;
 }
@@ -162,7 +163,8 @@ static Outcome sparse_to_input(const Window *w, const Value *filter, const Value
                 add_terms(row + s.pixels[pixel], run, (float *)s.filter.data + i * run,
                           s.terms + start, count);
         }
-        Value target = along(out, 0, image, 1), inside = without_padding(&padded, w->before, w->image);
+        Value target = along(out, 0, image, 1);
+        Value inside = without_padding(&padded, w->before, w->image);
         copy_into(&target, &inside);
     }
     release(&padded), release(&s.filter), release(&s.lists);
@@ -238,7 +240,8 @@ Outcome convolve_to_filter(const Node *node, Value **in, Value *out) {
 static inline Size list_seen(const Window *w, Size image, Size row, Size column, Size channels,
                              Size *seen) {
     Size top = row * w->strides[0] - w->before[0], left = column * w->strides[1] - w->before[1];
-    Size bottom = LESSER(top + w->size[0], w->image[0]), right = LESSER(left + w->size[1], w->image[1]);
+    Size bottom = LESSER(top + w->size[0], w->image[0]);
+    Size right = LESSER(left + w->size[1], w->image[1]);
     Size count = 0;
     for (Size i = top > 0 ? top : 0; i < bottom; i++)
         for (Size j = left > 0 ? left : 0; j < right; j++)
@@ -284,14 +287,16 @@ AVX2 static void unpool(const Window *w, Size count, Size channels, const float 
     Size seen[MOST_POOLED], each = w->image[0] * w->image[1] * channels;
     bool is_tiled = true; /* then each pixel is in just one window */
     EACH(i, 2)
-        is_tiled &= w->strides[i] == w->size[i] && w->out[i] * w->size[i] >= w->before[i] + w->image[i];
+        is_tiled &= w->strides[i] == w->size[i] &&
+                    w->out[i] * w->size[i] >= w->before[i] + w->image[i];
     if (!is_tiled) memset(dx, 0, count * each * sizeof(float));
     EACH_OUTPUT {
         Size pixels = list_seen(w, image, row, column, channels, seen);
         for (Size c = 0; c < channels; c += 8) {
             __m256 most = LOAD_FEW(y + c, channels - c), left = LOAD_FEW(dy + c, channels - c);
             EACH(n, pixels) {
-                __m256 wins = _mm256_cmp_ps(LOAD_FEW(x + seen[n] + c, channels - c), most, _CMP_EQ_OQ);
+                __m256 wins =
+                    _mm256_cmp_ps(LOAD_FEW(x + seen[n] + c, channels - c), most, _CMP_EQ_OQ);
                 __m256 share = _mm256_and_ps(wins, left);
                 if (!is_tiled) share += LOAD_FEW(dx + seen[n] + c, channels - c);
                 STORE_FEW(dx + seen[n] + c, channels - c, share);

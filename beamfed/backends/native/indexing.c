@@ -76,7 +76,8 @@ Outcome gather(const Node *node, Value **in, Value *out) {
                                          : make_contiguous(in[0], &table)) &&
                     allocate_result(node, out, taken_shape(in[0], in[1], shape), shape);
     for (Size i = 0; is_valid && i < count; i++)
-        memcpy(out->data + i * bytes, table.data + ((Size *)places.data)[i] * table.strides[0], bytes);
+        memcpy(out->data + i * bytes,
+               table.data + ((Size *)places.data)[i] * table.strides[0], bytes);
     release(&places), release(&table);
     return outcome(is_valid);
 }

@@ -1,4 +1,4 @@
-/* The module: a `Program` is built from what `nodes.py` writes, and called like a function. */
+/* The module: a `Program` is built from what `program.py` writes, and called like a function. */
 #define IMPORTS_NUMPY
 #include "machine.h"
 
@@ -137,8 +137,9 @@ static PyObject *call(Program *program, PyObject *arguments, PyObject *keywords)
     Value **pointers = pointers_of(program, frame);
     bool is_sound = true;
     for (Size i = 0; is_sound && i < program->is_donated.count; i++)
-        is_sound = from_python(PyTuple_GET_ITEM(arguments, i), program->is_donated.at[i], frame + i);
-    /* Holding the arguments' buffers to the end spares the nodes the lock that freeing them takes. */
+        is_sound =
+            from_python(PyTuple_GET_ITEM(arguments, i), program->is_donated.at[i], frame + i);
+    /* Freeing an argument's buffer takes Python's lock, so we hold them all until the end. */
     Value held = {NOTHING};
     if ((is_sound = is_sound && allocate_list(&held, program->is_donated.count))) {
         EACH(i, held.shape[0])
@@ -160,15 +161,13 @@ static const struct {
     const char *name;
     Kernel *kernel;
 } KERNELS[] = {
-    KERNEL(add_product), KERNEL(argsort),       KERNEL(batch),         KERNEL(broadcast_to),
-    KERNEL(cast),        KERNEL(check),         KERNEL(choose),        KERNEL(concat),
-    KERNEL(convolve),    KERNEL(convolve_to_filter), KERNEL(convolve_to_input),
-    KERNEL(cross_entropy), KERNEL(fold_in),     KERNEL(gather),        KERNEL(identity),
-    KERNEL(matmul),      KERNEL(max_pool),      KERNEL(max_unpool),    KERNEL(random_bits),
-    KERNEL(range),       KERNEL(rearrange),     KERNEL(reduce),        KERNEL(relu),
-    KERNEL(relu_gradient), KERNEL(reshape),     KERNEL(scan),          KERNEL(scatter_add),
-    KERNEL(sigmoid),     KERNEL(size),          KERNEL(slice),         KERNEL(split),
-    KERNEL(stack),       KERNEL(sum_to),        KERNEL(ufunc),         KERNEL(unslice),
+    KERNEL(add_product), KERNEL(argsort), KERNEL(batch), KERNEL(broadcast_to), KERNEL(cast),
+    KERNEL(check), KERNEL(choose), KERNEL(concat), KERNEL(convolve), KERNEL(convolve_to_filter),
+    KERNEL(convolve_to_input), KERNEL(cross_entropy), KERNEL(fold_in), KERNEL(gather),
+    KERNEL(identity), KERNEL(matmul), KERNEL(max_pool), KERNEL(max_unpool), KERNEL(random_bits),
+    KERNEL(range), KERNEL(rearrange), KERNEL(reduce), KERNEL(relu), KERNEL(relu_gradient),
+    KERNEL(reshape), KERNEL(scan), KERNEL(scatter_add), KERNEL(sigmoid), KERNEL(size),
+    KERNEL(slice), KERNEL(split), KERNEL(stack), KERNEL(sum_to), KERNEL(ufunc), KERNEL(unslice),
 };
 
 /* NumPy's inner loop for inputs and an output of these dtypes. Its `run` is null if it has none. */

@@ -16,8 +16,9 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#ifndef __x86_64__
-#error "The native kernels are for x86-64. Elsewhere beamfed computes with NumPy alone."
+/* Linux only, so that the kernels which a driver stages also run on a cluster's workers. */
+#if !defined(__x86_64__) || !defined(__linux__)
+#error "The C kernels are for Linux on x86-64. Elsewhere beamfed computes with NumPy alone."
 #endif
 #include <immintrin.h>
 #define AVX2 __attribute__((target("avx2,fma")))

@@ -42,7 +42,8 @@ AVX2 static inline void copy_square(Matrix x, Size height, Size width, float *ou
     }
     UNROLLED EACH(i, 4) {
         _mm256_storeu_ps(out + i * step, _mm256_permute2f128_ps(lines[i], lines[i + 4], 0x20));
-        _mm256_storeu_ps(out + (i + 4) * step, _mm256_permute2f128_ps(lines[i], lines[i + 4], 0x31));
+        _mm256_storeu_ps(out + (i + 4) * step,
+                         _mm256_permute2f128_ps(lines[i], lines[i + 4], 0x31));
     }
 }
 

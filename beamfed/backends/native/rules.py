@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -157,7 +157,7 @@ def _windowed(kernel: str, image: Dims | None, size: Dims | None, op: Operation)
     window = Window(image, size[:2], **geometry)
     before, after = zip(*window.pads, strict=True)
     pairs = image[1:3], window.size, window.strides, window.dilations, before, after, window.out
-    attrs = [number for pair in pairs for number in pair]
+    attrs: list[Any] = [number for pair in pairs for number in pair]
     return Call(kernel, attrs) if max(attrs) < 2**16 else None
 
 

@@ -86,7 +86,8 @@ INLINE void NAMED(block)(int vectors, const Product *p, Size top, Size height, S
             Matrix a = {p->a.data, p->a.rows + top + i, p->a.columns + k};
             Matrix c = {p->c.data, p->c.rows + top + i, p->c.columns + left};
             Vector *own = p->depth > DEPTH ? sums + i * vectors : sums;
-            if (rows == ROWS && is_large) NAMED(tile)(ROWS, vectors, a, depth, panel, !k, true, own);
+            if (rows == ROWS && is_large)
+                NAMED(tile)(ROWS, vectors, a, depth, panel, !k, true, own);
             else if (rows == ROWS) NAMED(tile)(ROWS, vectors, a, depth, panel, !k, false, own);
             else if (rows == 4) NAMED(tile)(4, vectors, a, depth, panel, !k, false, own);
             else NAMED(tile)(1, vectors, a, depth, panel, !k, false, own);
