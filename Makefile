@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint protos check-protos test-install constraints
+.PHONY: demo test lint docs protos check-protos test-install constraints
 
 demo: $(VENV)/.core
 	$(BIN)/beamfed train digits
@@ -16,6 +16,9 @@ lint: $(VENV)/.dev check-protos
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/python docs/write_api.py > docs/api.md
 
 protos: $(VENV)/.dev
 	protos/generate.sh $(BIN) .

@@ -11,6 +11,7 @@ import click
 import pytest
 
 from beamfed.cli.main import beamfed
+from docs import write_api
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,3 +47,20 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
         assert (page.parent / target).exists(), target
+
+
+@each_page
+def test_links_lead_to_headings(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", prose):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page)).read_text(), re.M)
+        anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+        assert anchor in anchors, f"{target}#{anchor}"
+
+
+def test_the_api_reference_is_that_of_todays_docstrings():
+    assert (ROOT / "docs/api.md").read_text() == write_api.page(), "Run `make docs`."
+
+
+def test_every_public_name_has_a_docstring():
+    assert [e.name for e in write_api.entries() if not (e.text or e.is_attribute)] == []

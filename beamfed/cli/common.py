@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import click
 
+from beamfed.cli.headings import grouped
 from beamfed.terminal import json_text, show
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -51,6 +52,12 @@ class Command(click.Command):
             if _meaning(option, earlier) != _meaning(option, flag):
                 _warn_of_replaced(earlier, flag)
         return super().parse_args(ctx, args)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        listed = [p for p in self.get_params(ctx) if isinstance(p, click.Option) and not p.hidden]
+        for heading, own in grouped(listed).items():
+            with formatter.section(heading):
+                formatter.write_dl([row for p in own if (row := p.get_help_record(ctx))])
 
     def _options(self, ctx: click.Context) -> dict[str, click.Option]:
         options = [p for p in self.get_params(ctx) if isinstance(p, click.Option)]

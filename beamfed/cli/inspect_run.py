@@ -43,9 +43,8 @@ def show_run(run: "Run", path: str, as_json: bool) -> None:
         return
     _show_last_round(run, path)
     click.echo("Settings")
-    print_table(
-        (name, _brief(value)) for name, value in run.settings.items() if value not in (None, [])
-    )
+    settings = {**run.settings, **_kernels(run)}
+    print_table((name, _brief(x)) for name, x in settings.items() if x not in (None, []))
     if found := _drift(run):
         from beamfed.workflows.drifting import as_table
 
@@ -65,6 +64,12 @@ def _summary(run: "Run") -> dict[str, Any]:
     baseline = _baseline(run)
     compared = {"baseline": baseline.to_json()} if baseline else {}
     return run.summary() | compared | _small_state(run) | _drift(run)
+
+
+def _kernels(run: "Run") -> dict[str, str]:
+    from beamfed.runs.stored import stored
+
+    return {"kernels": stored(run).manifest.provenance.built_in_kernels}
 
 
 def _drift(run: "Run") -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """No flag is dropped in silence."""
 
+import re
+
 import click
 import pytest
 
@@ -20,6 +22,18 @@ def trained(tmp_path_factory):
     loaded = bf.load(data, client="user", label="y", exclude=["id"])
     bf.train(bf.fedavg(bf.models.linear()), loaded, rounds=1, out=folder / "run")
     return folder / "run", data
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)
+def test_help_lists_each_flag_once_and_at_most_twelve_under_a_heading(cli, command):
+    sections = re.findall(r"^(\S.*):\n((?:  .*\n)+)", cli(command.name, "--help").out, re.M)
+    flags = {title: re.findall(r"^  (--[\w-]+)", rows, re.M) for title, rows in sections}
+    shown = [p.opts[0] for p in command.params if isinstance(p, click.Option) and not p.hidden]
+    assert sorted(flag for own in flags.values() for flag in own) == sorted(shown)
+    assert max(map(len, flags.values())) <= 12
+    if "--rounds" in shown:
+        assert next(iter(flags)) == "Start here"
+        assert flags["Start here"][:3] == ["--client", "--label", "--out"]
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)

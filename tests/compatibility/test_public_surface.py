@@ -67,7 +67,7 @@ def describe_class(name, cls):
 
 
 MADE_BY_THE_LIBRARY = {"Computation", "Dataset", "Net", "OpBuilder", "Operation", "Output", "Run"}
-MADE_BY_THE_LIBRARY |= {"Clients", "Uploads"}
+MADE_BY_THE_LIBRARY |= {"BoundModel", "Clients", "Uploads"}
 # The manual teaches these, which only an instance has.
 ATTRIBUTES = {
     "Net": ("outputs", "training"),

@@ -1,5 +1,7 @@
 """A run records its kernels and keeps to them. Threads and caches change none of its bits."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,6 @@ import beamfed as bf
 from beamfed.backends import native
 from beamfed.data import decoded
 from beamfed.rounds.engine import cached_engine
-from beamfed.runs.directory import RunDirectory
 from tests.graph.checks import HAS_C_KERNELS
 
 needs_c = pytest.mark.skipif(not HAS_C_KERNELS, reason="no C kernels were built")
@@ -26,12 +27,8 @@ def train(cli, store, tmp_path):
     return run
 
 
-def kernels_of(run):
-    return RunDirectory(str(run)).read_manifest().provenance.built_in_kernels
-
-
 @needs_c
-def test_a_run_keeps_the_kernels_that_it_began_with(train, tmp_path, monkeypatch):
+def test_a_run_keeps_the_kernels_that_it_began_with(train, cli, tmp_path, monkeypatch):
     with_c = train("c", 3).json
     train("c, resumed", 1)
     monkeypatch.setenv("BEAMFED_KERNELS", "numpy")
@@ -41,7 +38,8 @@ def test_a_run_keeps_the_kernels_that_it_began_with(train, tmp_path, monkeypatch
     monkeypatch.delenv("BEAMFED_KERNELS")
     assert train("numpy, resumed", 3).json["state_sha256"] == with_numpy["state_sha256"]
 
-    assert [kernels_of(tmp_path / name) for name in ("c", "numpy")] == ["c1", "numpy"]
+    for name, kernels in [("c", "c1"), ("numpy", "numpy")]:
+        assert re.search(rf"^  kernels +{kernels}$", cli("inspect", tmp_path / name).out, re.M)
     assert with_c["state_sha256"] != with_numpy["state_sha256"]
     ours, theirs = (bf.open_run(tmp_path / name).weights for name in ("c", "numpy"))
     for name, weight in ours.items():
