@@ -34,11 +34,11 @@ from beamfed.rounds.keeping import Keeping
 from beamfed.rounds.keyed import Record
 from beamfed.rounds.stages import Compute, leaf_paths
 from beamfed.runners import Runner
-from beamfed.runs.directory import is_run
 from beamfed.runs.stored import RunView, StoredRun, stored
 from beamfed.workflows import labels, other_data, private_metrics, reading, tables
 from beamfed.workflows.finetuning import Finetuning
 from beamfed.workflows.kept_states import kept_state
+from beamfed.workflows.model_file import is_model_file
 from beamfed.workflows.spec import check_threads
 
 _log = logging.getLogger(__name__)
@@ -222,7 +222,7 @@ def _reported(objective: Objective | None, found: dict[str, Any]) -> dict[str, A
 
 
 def run_to_evaluate(path: files.PathLike) -> RunView:
-    if str(path).lower().endswith((".tflite", ".onnx", ".npz")) and not is_run(path):
+    if is_model_file(path):
         raise InputError(
             f"evaluate takes a run's folder, and {path} is a model file. Name the run that it "
             "came from, or use `beamfed predict`."

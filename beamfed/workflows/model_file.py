@@ -17,6 +17,11 @@ from beamfed.runs.permit import Permit, RevokedError
 from beamfed.runs.stored import RunView, stored
 
 
+def is_model_file(path: files.PathLike) -> bool:
+    """Returns whether `path` is named like a model file and is not a run's folder."""
+    return str(path).lower().endswith((".tflite", ".onnx", ".npz")) and not is_run(path)
+
+
 def write_model(run: RunView, permit: Permit) -> None:
     if stored(run).manifest.facts.ledger:
         permit.write(files.join(run.path, REACHED_FILE), b"%d\n" % stored(run).rounds_spent)

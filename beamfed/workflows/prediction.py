@@ -8,11 +8,14 @@ import pyarrow as pa
 
 from beamfed.data.dataset import Dataset, warn_of_reading
 from beamfed.data.ingest.in_order import Reader
+from beamfed.errors import InputError
 from beamfed.records import files
 from beamfed.rounds.threads import usable_cores
 from beamfed.runners import Runner
 from beamfed.runs.stored import RunView
 from beamfed.workflows import other_data, prediction_job, tables
+from beamfed.workflows.kept_states import kept_state
+from beamfed.workflows.model_file import is_model_file
 from beamfed.workflows.predictor import Findings, Predictor, Query
 
 
@@ -21,6 +24,7 @@ def predict(
     data: Any,
     out: files.PathLike | None = None,
     *,
+    round: int | str | None = None,
     keep: Sequence[str] = (),
     probabilities: bool = False,
     beam_flags: Sequence[str] = (),
@@ -31,6 +35,7 @@ def predict(
       model: A run, or a `.tflite`, `.onnx` or `.npz` file.
       data: A `Dataset`, or a source as `load` takes it. It needs no label and no clients.
       out: A CSV, TSV or Parquet file to write.
+      round: The number of a round whose state the run has kept, or `best`. By default the last.
       keep: Columns to copy beside the predictions. The client columns always are.
       probabilities: Add a column for each class.
       beam_flags: With any, a Beam job reads the data and predicts. The rows are the same.
@@ -38,6 +43,8 @@ def predict(
     Returns:
       The table. With `out`, a dict of the `file` and its number of `rows`.
     """
+    if round is not None:
+        model = _at_round(model, round)
     predictor = Predictor.open(model, usable_cores())
     dataset = other_data.for_model(data, predictor.features)
     path = None if out is None else tables.checked_path(out, dataset)
@@ -52,6 +59,17 @@ def predict(
         result = {"file": os.fspath(out), "rows": tables.write_table(path, blocks)}
     predictor.warn_of(findings, query)
     return result
+
+
+def _at_round(model: RunView | files.PathLike, wanted: int | str) -> RunView:
+    if isinstance(model, RunView):
+        return kept_state(model, wanted)
+    if is_model_file(model):
+        raise InputError(
+            f"`round` chooses among the rounds of a run, and {model} is a model file. Name the "
+            "run's folder, or leave out `round`."
+        )
+    return kept_state(RunView(model), wanted)
 
 
 def _in_process(

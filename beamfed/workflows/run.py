@@ -117,13 +117,20 @@ class Run(RunView):
         data: Any,
         out: files.PathLike | None = None,
         *,
+        round: int | str | None = None,
         keep: Sequence[str] = (),
         probabilities: bool = False,
         beam_flags: Sequence[str] = (),
     ) -> Any:
         """A prediction for each row, as `bf.predict` gives them: a table, unless there is `out`."""
         return predict(
-            self, data, out, keep=keep, probabilities=probabilities, beam_flags=beam_flags
+            self,
+            data,
+            out,
+            round=round,
+            keep=keep,
+            probabilities=probabilities,
+            beam_flags=beam_flags,
         )
 
 

@@ -77,6 +77,17 @@ def test_patience_ends_a_run_that_has_its_model_and_its_best_state(patient, stor
     assert patient.at_round("best").state_sha256 == shorter.state_sha256
 
 
+def test_predict_takes_a_round_as_evaluate_does(patient, tmp_path):
+    patient.export(tmp_path / "best.npz", round="best")
+    wanted = bf.predict(tmp_path / "best.npz", NOISE)
+    assert patient.predict(NOISE, round="best") == wanted != patient.predict(NOISE)
+    assert bf.predict(patient.path, NOISE, round=patient.best_round) == wanted
+    with pytest.raises(bf.InputError, match="has not kept the state of round 999"):
+        patient.predict(NOISE, round=999)
+    with pytest.raises(bf.InputError, match=r"is a model file\. Name the run's folder"):
+        bf.predict(tmp_path / "best.npz", NOISE, round=1)
+
+
 @slow
 def test_interrupts_change_no_choice_and_leave_a_model(patient, store, tmp_path):
     out = tmp_path / "run"
