@@ -22,9 +22,10 @@ from beamfed.report.seeds import by_seed
 from beamfed.report.study_page import study_parts
 from beamfed.runs.stored import stored
 from beamfed.terminal import in_bytes
-from beamfed.workflows.comparing.study import Study, is_study
+from beamfed.workflows.comparing.study import Study
 from beamfed.workflows.comparing.trials import uploads
 from beamfed.workflows.run import Run
+from beamfed.workflows.study_folder import is_study
 
 _HEADLINES = ("test/accuracy", "test/rmse", "test/loss", "train/loss")
 _MOST_CHARTS = 24

@@ -40,6 +40,7 @@ from beamfed.workflows.finetuning import Finetuning
 from beamfed.workflows.kept_states import kept_state
 from beamfed.workflows.model_file import is_model_file
 from beamfed.workflows.spec import check_threads
+from beamfed.workflows.study_folder import refuse_study
 
 _log = logging.getLogger(__name__)
 
@@ -227,6 +228,7 @@ def run_to_evaluate(path: files.PathLike) -> RunView:
             f"evaluate takes a run's folder, and {path} is a model file. Name the run that it "
             "came from, or use `beamfed predict`."
         )
+    refuse_study(path)
     return RunView(path)
 
 

@@ -23,6 +23,7 @@ from beamfed.runs.directory import MANIFEST, OUTCOME_FILE, RunDirectory, is_run
 from beamfed.runs.stored import RunView
 from beamfed.runs.submitted import SUBMITTED
 from beamfed.workflows import tables
+from beamfed.workflows.study_folder import is_study
 
 _COPIES = ("data", "test-data")
 _OWN_FOLDERS = (*_COPIES, "clients", "events", "history", "keys", "records", "states")
@@ -61,6 +62,12 @@ def forget(
         removed = {folder: forget_in_store(folder, ids, runner)}
     elif is_run(folder) or any(is_store(files.join(folder, name)) for name in _COPIES):
         removed = _forget_in_run(folder, ids, runner)
+    elif is_study(folder):
+        raise InputError(
+            f"{path} is a study, and clients cannot be forgotten in a study, because its scores "
+            f"and its page rest on them. Remove the clients from the data, delete {path}, and run "
+            "the study again."
+        )
     else:
         raise InputError(f"{path} is not a store or a run. Name the folder of one.")
     found = {client for place in removed.values() for client in place.ids}

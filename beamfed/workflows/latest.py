@@ -12,8 +12,8 @@ from beamfed.errors import InputError
 from beamfed.records import files
 from beamfed.runs import outcome
 from beamfed.runs.directory import is_run
-from beamfed.runs.stored import StoredRun
 from beamfed.workflows.spec import RunSpec
+from beamfed.workflows.study_folder import refuse_study
 
 PREFIX = "latest:"
 _WILDCARD = re.compile(r"[*?\[]")
@@ -27,13 +27,11 @@ def with_starting_run(spec: _Spec) -> _Spec:
 
 def starting_run(given: files.PathLike | None, out: files.PathLike) -> files.PathLike | None:
     """What `init_from` means. A run that has begun keeps the choice that it recorded."""
-    if not _is_latest(given):
-        return given
     if is_run(out):
-        recorded: str | None = StoredRun(out).manifest.settings.get("init_from")
+        recorded: str | None = given if not _is_latest(given) else None
         return recorded
     found = named_run(given, beside=out)
-    if found is None:
+    if found is None and given is not None:
         _log.warning("No finished run matches %s yet, so this one starts from scratch.", given)
     return found
 
@@ -41,6 +39,8 @@ def starting_run(given: files.PathLike | None, out: files.PathLike) -> files.Pat
 def named_run(given: files.PathLike | None, beside: files.PathLike) -> files.PathLike | None:
     """`latest:` never names the run `beside`. It names none if that is the first of the series."""
     if not _is_latest(given):
+        if given is not None:
+            refuse_study(given)
         return given
     pattern = str(given).removeprefix(PREFIX)
     if not pattern or "**" in pattern:

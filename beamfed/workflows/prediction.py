@@ -17,6 +17,7 @@ from beamfed.workflows import other_data, prediction_job, tables
 from beamfed.workflows.kept_states import kept_state
 from beamfed.workflows.model_file import is_model_file
 from beamfed.workflows.predictor import Findings, Predictor, Query
+from beamfed.workflows.study_folder import refuse_study
 
 
 def predict(
@@ -69,6 +70,7 @@ def _at_round(model: RunView | files.PathLike, wanted: int | str) -> RunView:
             f"`round` chooses among the rounds of a run, and {model} is a model file. Name the "
             "run's folder, or leave out `round`."
         )
+    refuse_study(model)
     return kept_state(RunView(model), wanted)
 
 

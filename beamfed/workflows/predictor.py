@@ -39,6 +39,7 @@ from beamfed.rounds.threads import single_threaded_blas, thread_pool
 from beamfed.runs.directory import is_run
 from beamfed.runs.stored import RunView
 from beamfed.workflows import other_data
+from beamfed.workflows.study_folder import refuse_study
 
 _log = logging.getLogger(__name__)
 _BATCH = 256
@@ -80,6 +81,7 @@ class Predictor:
     def open(cls, model: RunView | files.PathLike, threads: int = 1) -> "Predictor":
         if isinstance(model, RunView):
             return cls(model.saved_model(), model.path, threads)
+        refuse_study(model)
         saved = RunView(model).saved_model() if is_run(model) else load_model(model)
         return cls(saved, os.fspath(model), threads)
 

@@ -11,10 +11,15 @@ from beamfed.workflows.exporting import ExportSpec, export
 from beamfed.workflows.kept_states import kept_state
 from beamfed.workflows.model_file import write_model_of_stopped
 from beamfed.workflows.prediction import predict
+from beamfed.workflows.study_folder import refuse_study
 
 
 class Run(RunView):
     """The rounds that were committed when it was first asked for them."""
+
+    def __init__(self, path: files.PathLike) -> None:
+        refuse_study(path)
+        super().__init__(path)
 
     def wait(self, *, beam_flags: Sequence[str] = ()) -> "Run":
         """Waits until the run has ended, and gives it as it is then.

@@ -217,6 +217,39 @@ def test_a_study_takes_no_folder_of_the_users(file, tmp_path):
         compare(file, tmp_path / "s", vary={"clientlr": [1]})
 
 
+def test_a_study_in_place_of_a_run_is_refused_with_one_of_its_runs(study, file, cli, tmp_path):
+    commands = [
+        ["evaluate", study.path, file],
+        ["predict", study.path, file, "--out", tmp_path / "p.csv"],
+        ["wait", study.path],
+        ["cancel", study.path],
+        ["train", file, *FLAGS, "--init-from", study.path, "--out", tmp_path / "run"],
+        ["export", study.rows[0]["runs"][0], tmp_path / "m.npz", "--no-worse-than", study.path],
+    ]
+    for words in commands:
+        found = cli(*words)
+        assert found.status == 2 and f"such as {study.rows[0]['runs'][0]}." in found.err, words
+    with pytest.raises(bf.InputError, match="Remove the clients from the data, delete"):
+        bf.forget(study.path, ["a"])
+
+
+def test_a_study_that_has_not_finished_says_how_to_finish_it(file, tmp_path):
+    def interrupt(metrics):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        compare(file, tmp_path / "s", progress=interrupt)
+    for use in (bf.Study, lambda path: bf.write_report(path, tmp_path / "page.html")):
+        with pytest.raises(bf.InputError, match=r"has not finished.*repeat its `beamfed compare`"):
+            use(tmp_path / "s")
+    with pytest.raises(bf.InputError, match="Name one of its runs"):
+        bf.open_run(tmp_path / "s")
+    with pytest.raises(bf.InputError, match="Remove the clients from the data, delete"):
+        bf.forget(tmp_path / "s", ["a"])
+    with pytest.raises(bf.InputError, match="is not a study"):
+        bf.Study(tmp_path)
+
+
 def test_clients_that_are_too_small_to_test_are_refused(tmp_path):
     with pytest.raises(bf.InputError, match="no client has five"):
         compare({"id": list("aabb"), "x": [1, 2, 3, 4], "y": [0, 1, 0, 1]}, tmp_path / "s")

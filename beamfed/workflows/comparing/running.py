@@ -24,6 +24,7 @@ from beamfed.workflows.execution import execute
 from beamfed.workflows.keeping_best import TEST, main_metric
 from beamfed.workflows.progress import Watchers
 from beamfed.workflows.spec import TrainSpec
+from beamfed.workflows.study_folder import RUNS, SCORES, STORES
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def run_study(spec: StudySpec, progress: Watchers = None) -> Study:
     runner = Runner(spec.variants[0].spec.beam_flags)  # first, since its flags may locate the study
     path, narrator = files.absolute(spec.out), Narrator(progress)
     with study.claimed(path), each_message_once():
-        partitions = partitioned(spec.variants, files.join(path, study.STORES), runner)
+        partitions = partitioned(spec.variants, files.join(path, STORES), runner)
         groups = [
             _Group(each, tries_for(each.variants, each.store.clients), path, runner, narrator)
             for each in partitions
@@ -72,7 +73,7 @@ class _Group:
         return len(self.partition.variants) + 2 * len(self.tries)
 
     def run(self, seed: int) -> None:
-        store, scores = self.partition.store, files.join(self.path, study.SCORES)
+        store, scores = self.partition.store, files.join(self.path, SCORES)
         variants, trials = self.partition.variants, {}
         # A private run may ask for more flags, such as the labels, which a run that is done would
         # refuse. So those go first.
@@ -97,7 +98,7 @@ class _Group:
         return data.label, data.features, data.exclude, data.task, dict(data.columns)
 
     def _train(self, spec: TrainSpec, name: str, folder: str, seed: int) -> Trial:
-        out = files.join(self.path, study.RUNS, folder, f"seed-{seed}")
+        out = files.join(self.path, RUNS, folder, f"seed-{seed}")
         with self.narrator.watching(name, seed, spec.rounds) as watchers:
             try:
                 execute(replace(spec, out=out, seed=seed), watchers)
@@ -109,7 +110,7 @@ class _Group:
                 f"{out} has {run.round:,} rounds already, so it cannot stand for {spec.rounds:,}. "
                 "Ask for as many `rounds`, or choose another `out`."
             )
-        scores = files.join(self.path, study.SCORES)
+        scores = files.join(self.path, SCORES)
         return trial_of(run, self.partition.store, scores, self.runner, spec.threads)
 
     def _named(self, kind: str) -> str:

@@ -5,39 +5,27 @@ import functools
 import json
 import textwrap
 from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from typing import Any
 
 import pyarrow as pa
 
 from beamfed.errors import InputError, check_format_version
 from beamfed.records import files, ownership
 from beamfed.terminal import json_text, show, table_lines
-from beamfed.workflows import tables
+from beamfed.workflows import study_folder, tables
 from beamfed.workflows.comparing import wording
+from beamfed.workflows.study_folder import RESULTS as RESULTS
+from beamfed.workflows.study_folder import RUNS, SCORES, STORES
 
-RESULTS, TABLE, PAGE = "study.json", "table.csv", "report.html"
-STORES, RUNS, SCORES = "stores", "runs", "scores"
+TABLE, PAGE = "table.csv", "report.html"
 _VERSION = 1
 _WIDTH = 100
-_START = b'{"beamfed_study": '
 _FOLDER = ownership.Folder("a study", RESULTS, {STORES, RUNS, SCORES, TABLE}.__contains__)
-
-
-def is_study(path: files.PathLike) -> bool:
-    results = files.join(files.absolute(path), RESULTS)
-    if not files.exists(results):
-        return False
-    with files.open_read(results) as stream:
-        return _is_results(stream)
-
-
-def _is_results(stream: IO[bytes]) -> bool:
-    return stream.read(len(_START)) == _START
 
 
 @contextlib.contextmanager
 def claimed(path: str) -> Iterator[None]:
-    if files.exists(files.join(path, RESULTS)) and not is_study(path):
+    if files.exists(files.join(path, RESULTS)) and not study_folder.has_results(path):
         raise InputError(
             f"{path} has a {RESULTS} that beamfed did not write. Choose another `out`."
         )
@@ -62,8 +50,10 @@ class Study:
 
     def __init__(self, path: files.PathLike) -> None:
         self.path = files.absolute(path)
-        if not is_study(self.path):
-            raise InputError(f"{path} is not a study, or has not finished once yet.")
+        if not study_folder.has_results(self.path):
+            if study_folder.is_study(self.path):
+                raise study_folder.unfinished(path)
+            raise InputError(f"{path} is not a study. Make one with `beamfed compare`.")
         try:
             with files.open_read(files.join(self.path, RESULTS)) as stream:
                 self._result: dict[str, Any] = json.load(stream)
