@@ -1,7 +1,8 @@
 """Files written in each released format still open, whole.
 
-Each folder of saved/ is from one release, and never changes. For a new format, run this file as a
-program with the name of a new folder.
+Each folder of saved/ is from one release, and never changes. For a new format, run
+`python -m tests.compatibility.test_saved_formats FOLDER`, and move that folder into saved/. Runs
+record their absolute paths, so choose a folder whose path says nothing about you or your machine.
 """
 
 import json
@@ -18,6 +19,7 @@ import beamfed as bf
 from beamfed.cli.main import run as command
 from beamfed.federated.computation import Computation
 from beamfed.runs.directory import RunDirectory
+from tests.graph.checks import HAS_C_KERNELS
 
 SAVED = Path(__file__).with_name("saved")
 NUMBERS = np.arange(48)
@@ -51,6 +53,13 @@ def expected(request, tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_text())
 
 
+def needs_kernels_of(run):
+    """Without the C kernels, a run that began with them can be read but not trained further."""
+    kernels = RunDirectory(run).read_manifest().provenance.built_in_kernels
+    if kernels != "numpy" and not HAS_C_KERNELS:
+        pytest.skip("no C kernels were built")
+
+
 def test_the_store_has_every_row(expected):
     store = bf.Store("store")
     assert store.fingerprint == expected["fingerprint"]
@@ -68,10 +77,12 @@ def test_the_run_reads_and_goes_on(expected, cli, name):
     before = expected[name]
     found = cli("inspect", name, "--json").json
     assert found.pop("privacy", {}) == pytest.approx(before.pop("privacy", {}), rel=1e-3)
-    assert found == {"status": "finished", **before}
+    # A later release may say more about a run.
+    assert {name: found[name] for name in ["status", *before]} == {"status": "finished", **before}
     assert {event.step for event in bf.events.read_events(f"{name}/events")} == {0, 1, 2}
     assert cli("report", name).status == cli("export", name, "again.tflite").status == 0
 
+    needs_kernels_of(name)
     after = cli(*TRAIN, *RUNS[name], "--rounds", 3, "--out", name, "--json").json
     assert after["history"][:2] == before["history"]
     assert after["history"][2]["train/loss"] == pytest.approx(
@@ -131,4 +142,4 @@ def save(folder):
 
 
 if __name__ == "__main__":
-    save(SAVED.resolve() / sys.argv[1])
+    save(Path(sys.argv[1]).resolve())
