@@ -12,6 +12,7 @@ from beamfed.errors import InputError
 from beamfed.records import files
 from beamfed.runs import outcome
 from beamfed.runs.directory import is_run
+from beamfed.runs.stored import StoredRun
 from beamfed.workflows.spec import RunSpec
 from beamfed.workflows.study_folder import refuse_study
 
@@ -22,13 +23,16 @@ _Spec = TypeVar("_Spec", bound=RunSpec)
 
 
 def with_starting_run(spec: _Spec) -> _Spec:
+    """Returns the spec with any `latest:PATTERN` in `init_from` replaced by a run's path."""
     return dataclasses.replace(spec, init_from=starting_run(spec.init_from, spec.out))
 
 
 def starting_run(given: files.PathLike | None, out: files.PathLike) -> files.PathLike | None:
-    """What `init_from` means. A run that has begun keeps the choice that it recorded."""
+    """Returns the run that `init_from` means. A run that has begun keeps its recorded choice."""
     if is_run(out):
-        recorded: str | None = given if not _is_latest(given) else None
+        if not _is_latest(given):
+            return given
+        recorded: str | None = StoredRun(out).manifest.settings.get("init_from")
         return recorded
     found = named_run(given, beside=out)
     if found is None and given is not None:
@@ -37,7 +41,11 @@ def starting_run(given: files.PathLike | None, out: files.PathLike) -> files.Pat
 
 
 def named_run(given: files.PathLike | None, beside: files.PathLike) -> files.PathLike | None:
-    """`latest:` never names the run `beside`. It names none if that is the first of the series."""
+    """Returns the run that `given` names, either by its path or by `latest:PATTERN`.
+
+    `beside` is the run that is asking, which a pattern never selects. The result is None if no
+    finished run matches but `beside` does, since `beside` is then the first run of its series.
+    """
     if not _is_latest(given):
         if given is not None:
             refuse_study(given)
@@ -64,7 +72,7 @@ def _is_latest(given: files.PathLike | None) -> bool:
 
 
 def _split(pattern: str) -> tuple[str, list[str]]:
-    """The folder before the first wildcard, and the names below it."""
+    """Returns the folder before the first wildcard, and the rest of the pattern, name by name."""
     names = pattern.rstrip("/").split("/")
     first = next((at for at, name in enumerate(names) if _WILDCARD.search(name)), len(names) - 1)
     return files.absolute("".join(f"{name}/" for name in names[:first])), names[first:]
@@ -83,7 +91,10 @@ def _real(path: files.PathLike) -> str:
 
 
 def _time_finished(path: str) -> float | None:
-    """That of its last round, which does not move when a finished run's command is repeated."""
+    """Returns the time of a finished run's last round, or None for any other folder.
+
+    That time does not change when the command of a finished run is repeated.
+    """
     try:
         if is_run(path) and outcome.status_of(path) == "finished":
             return outcome.last_progress(path, outcome.Outcome())
