@@ -1,4 +1,4 @@
-"""The two forms of a round, with the ways from a computation and back to one."""
+"""The two forms of a round, and the functions that convert them to and from a computation."""
 
 from beamfed.federated.forms import (
     DistributeAggregateForm,

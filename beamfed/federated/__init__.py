@@ -1,4 +1,5 @@
 """Typed federated computations: placements, intrinsics, contexts and the two forms."""
 
-# Tracing a placed type needs its Python class, and reading a plan needs the federated ops.
+# This import registers `Placed`, which tracing needs, and the federated ops, which reading a plan
+# needs.
 from beamfed.federated import placed as placed

@@ -32,7 +32,9 @@ from beamfed.graph.types import (
     tensor_within,
 )
 
-_WIDE_FLOATS_UP_TO = 1024  # elements; statistics are summed in float64, and models as they are
+# Floats with up to this many elements are summed in float64. So statistics gain precision, while a
+# model's weights keep their dtype.
+_WIDE_FLOATS_UP_TO = 1024
 _INT64_MAX = np.iinfo(np.int64).max
 
 
@@ -43,10 +45,19 @@ def federated_aggregate(
     merge: Callable[[Any, Any], Any],
     report: Callable[[Any], Any],
 ) -> Any:
-    """Folds groups of clients from `zero`, merges the groups, and reports on the total.
+    """Aggregates the clients' values at the server, with functions of your own.
 
-    `merge` must be associative, with `zero` as its identity. With no clients, the result is
-    `report(zero)`. To use a value from the server, broadcast it and zip it with `value`.
+    With no clients, the result is `report(zero)`. To use a value from the server, broadcast it and
+    zip it with `value`.
+
+    Args:
+        value: A value at the clients.
+        zero: The unplaced accumulator that each group of clients starts from.
+        accumulate: A function of an accumulator and one client's value, which returns the new
+            accumulator.
+        merge: A function that combines two accumulators. It must be associative, with `zero` as its
+            identity.
+        report: A function from the final accumulator to the result.
     """
     placed = placed_at(value, CLIENTS, "federated_aggregate")
     return _aggregate("federated_aggregate", placed, zero, accumulate, merge, report)
@@ -76,11 +87,10 @@ def _aggregate(
         "report": tracing.trace(lambda value: spread(report, value), total),
     }
     for part, traced in parts.items():
-        for captured in traced.captures:
+        if traced.captures:
+            outer = traced.captures[0].type
             advice = "Broadcast it, and zip it with the clients' values."
-            raise TypeError(
-                at_user_line(f"{part} cannot use the outer value {captured.type}. {advice}")
-            )
+            raise TypeError(at_user_line(f"{part} cannot use the outer value {outer}. {advice}"))
     functions = {part: traced.function for part, traced in parts.items()}
     start = tracing.flatten_as(zero, total, "The zero")
     results = nodes.AGGREGATE(*start, *placed._outputs, name=name, **functions, **attrs)
@@ -99,14 +109,14 @@ def _accumulator_type(accumulate: Callable[[Any, Any], Any], zero: Any, member: 
 
 
 def _growing(leaf: Value) -> Value:
-    """An empty vector or stack as one of unknown length, since it is there to be added to."""
+    """Gives an empty array an unknown length, since the accumulator is going to grow from it."""
     if isinstance(leaf, np.ndarray) and leaf.shape[:1] == (0,):
         return STACK(UNSTACK(leaf), element=TensorType(leaf.dtype, leaf.shape[1:]))
     return leaf
 
 
 def _tensors(placed: Placed, kinds: str, intrinsic: str) -> list[TensorType]:
-    """The member's leaves, which must be tensors of these kinds and of known shapes."""
+    """Returns the member's leaves, which must be tensors of these kinds and of known shape."""
     found = []
     for leaf in leaf_types(placed.type_signature.member):
         if not isinstance(leaf, TensorType) or leaf.dtype.kind not in kinds or leaf.size is None:
@@ -165,12 +175,19 @@ def _sum(name: str, placed: Placed, kinds: str = rules.NUMBER) -> Placed:
 
 
 def federated_sum(value: Any) -> Any:
-    """Zero with no clients. A sum of integers narrower than 64 bits that overflows is an error."""
+    """Returns the sum of the clients' values at the server, or zero if there are no clients.
+
+    It is an error if a sum of integers narrower than 64 bits overflows.
+    """
     return _sum("federated_sum", placed_at(value, CLIENTS, "federated_sum"))
 
 
 def federated_mean(value: Any, weight: Any = None) -> Any:
-    """The mean of floats, weighted by a scalar if one is given. Zero if the weights sum to zero."""
+    """Returns the mean of the clients' floats at the server.
+
+    `weight` is an optional scalar at each client. The mean is zero if there are no clients, or if
+    the weights sum to zero.
+    """
     placed = placed_at(value, CLIENTS, "federated_mean")
     _tensors(placed, rules.FLOAT, "federated_mean")
     if weight is None:
@@ -209,26 +226,29 @@ def _extremum(value: Any, reducer: str, combine: Callable[[Value, Value], Value]
 
 
 def federated_min(value: Any) -> Any:
-    """Element by element. With no clients, the dtype's highest value."""
+    """Returns the element-wise minimum over clients. With none, it is the dtype's highest value."""
     return _extremum(value, "min", ops.minimum)
 
 
 def federated_max(value: Any) -> Any:
-    """Element by element. With no clients, the dtype's lowest value."""
+    """Returns the element-wise maximum over clients. With none, it is the dtype's lowest value."""
     return _extremum(value, "max", ops.maximum)
 
 
 def federated_secure_sum(value: Any, max_input: Any) -> Any:
-    """The exact sum of integers in [0, max_input]; any other input is an error.
+    """Returns the exact sum of the clients' integers, each of which must be in [0, max_input].
 
-    Like the other secure sums, it simulates the protocol's result and not its secrecy. The bound
+    Like the other secure sums, it simulates the protocol's result and not its secrecy. `max_input`
     is one integer or a structure like the value, and may be placed at the server.
     """
     return _bounded_sum("federated_secure_sum", value, max_input, lambda bound: bound)
 
 
 def federated_secure_sum_bitwidth(value: Any, bitwidth: Any) -> Any:
-    """The exact sum of integers in [0, 2**bitwidth - 1]. The width bounds each input."""
+    """Returns the exact sum of the clients' integers, each in [0, 2**bitwidth - 1].
+
+    `bitwidth` limits each input, and not the sum.
+    """
 
     def highest(bits: Value) -> Value:
         bits = ops.check(bits, bits >= 0, "a bitwidth is negative")
@@ -259,7 +279,7 @@ def _bounded_sum(name: str, value: Any, bound: Any, highest: Callable[[Value], V
 
 
 def federated_secure_modular_sum(value: Any, modulus: Any) -> Any:
-    """The sum of any integers modulo a positive `modulus`, in [0, modulus - 1]."""
+    """Returns the sum of the clients' integers modulo a positive `modulus`, in [0, modulus - 1]."""
     name = "federated_secure_modular_sum"
     placed = placed_at(value, CLIENTS, name)
     leaves = _tensors(placed, rules.INTEGER, name)

@@ -23,7 +23,11 @@ _TypeSpec: TypeAlias = Type | type | DType | Sequence[Any] | Mapping[str, Any]
 
 
 class Computation:
-    """Inside another computation, a call adds its nodes there. Elsewhere the context runs it."""
+    """A traced function with a type signature.
+
+    Calling it inside another computation adds its nodes to that computation. Anywhere else, the
+    current context runs it.
+    """
 
     def __init__(
         self,
@@ -32,7 +36,7 @@ class Computation:
         name: str,
         keywords: Sequence[str] = (),
     ) -> None:
-        """`keywords` name the Python function's parameters, which its type may not."""
+        """Wraps a traced function. `keywords` names its parameters, which its type may not do."""
         self.function, self.type_signature, self.name = function, type_signature, name
         self.keywords = tuple(keywords)
 
@@ -44,9 +48,9 @@ class Computation:
         return tracing.wrap(self.type_signature.result, iter(self.function.inline(*leaves)))
 
     def bind(self, arguments: Struct) -> Any:
-        """A call's arguments as one value of the parameter's type; None if there is no parameter.
+        """Returns a call's arguments as one value of the parameter's type, or None if it has none.
 
-        Several arguments may also come as one structure.
+        Several arguments may also be given as one structure.
         """
         parameter = self.type_signature.parameter
         names = [name for name, _ in tree.fields_of(arguments)]
@@ -124,7 +128,7 @@ def _unpickle(
     signature: FunctionType,
     keywords: Sequence[str],
 ) -> Computation:
-    for module in homes:  # which register the built-in ops that it uses
+    for module in homes:  # Importing them registers the built-in ops that the computation uses.
         importlib.import_module(module)
     decoded = decode_computation(graph_pb2.Computation.FromString(content))
     return Computation(decoded.function, signature, decoded.name, keywords)
@@ -170,7 +174,7 @@ class _Decorator(Protocol):
 
 
 def _decorator(function: Callable[..., Any]) -> _Decorator:
-    """Tells a type checker the two ways to call it."""
+    """Declares to a type checker the ways in which the decorator can be called."""
     return function
 
 
@@ -178,14 +182,18 @@ def _decorator(function: Callable[..., Any]) -> _Decorator:
 def tensor_computation(*args: Any) -> Any:
     """Decorates a function of tensors and sequences: `@tensor_computation(np.int32, np.int32)`.
 
-    With no types, it is traced at each use. The function may also come first, before its types.
+    The arguments are the types of the function's parameters. With no types, the function is traced
+    at each use. It can also be called as `tensor_computation(function, *types)`.
     """
     return _decorate(args, federated=False)
 
 
 @_decorator
 def federated_computation(*args: Any) -> Any:
-    """Decorates a function of placed values, which it handles with the intrinsics."""
+    """Decorates a function of placed values, which it combines with the federated intrinsics.
+
+    It takes the types of the parameters in the same way as `tensor_computation`.
+    """
     return _decorate(args, federated=True)
 
 
@@ -199,7 +207,7 @@ def _decorate(args: tuple[Any, ...], federated: bool) -> Any:
 
 
 class _Parameters(NamedTuple):
-    """Those of a Python function that can be given by position."""
+    """The parameters of a Python function that can be given by position."""
 
     names: tuple[str, ...]
     required: int
@@ -290,7 +298,7 @@ def _check_level(
 
 
 class _Closure(Computation):
-    """A computation defined inside another, whose values it uses. It can be called only there."""
+    """A computation that uses values of the computation around it, and can be called only there."""
 
     def __init__(self, traced: tracing.Traced, *details: Any) -> None:
         super().__init__(traced.function, *details)

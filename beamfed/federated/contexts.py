@@ -13,17 +13,22 @@ from beamfed.graph.types import leaf_types
 
 
 class FederatedContext(abc.ABC):
+    """The base class of contexts. A context decides how a call of a computation is run."""
+
     @abc.abstractmethod
     def invoke(self, comp: Any, arg: Struct) -> Any:
-        """The result of calling `comp` with these positional and named arguments."""
+        """Returns the result of calling `comp` with the positional and named arguments in `arg`."""
 
 
 class InProcessContext(FederatedContext):
+    """The default context. It evaluates one client after another in this process, without Beam."""
+
     def invoke(self, comp: Any, arg: Struct) -> Any:
         parts = values.pieces(comp.bind(arg), comp.type_signature.parameter)
         leaves, clients = values.argument_leaves(parts)
         results = evaluate(comp.function, leaves, clients)
-        # A zip of a broadcast value with others promises an entry for each client.
+        # A broadcast value that was zipped with others has one copy, but its declared type promises
+        # one for each client.
         promised = leaf_types(comp.type_signature.result)
         for i, (leaf, actual) in enumerate(zip(promised, comp.function.result_types, strict=True)):
             if values.holds_each_client(leaf) and not values.holds_each_client(actual):
@@ -35,7 +40,7 @@ IN_PROCESS = InProcessContext()
 
 
 class ContextStack:
-    """Each thread starts with the default context, which evaluates in process."""
+    """Holds the current context. Each thread starts with the in-process context."""
 
     def __init__(self) -> None:
         self._installed: contextvars.ContextVar[FederatedContext | None] = contextvars.ContextVar(
@@ -44,11 +49,13 @@ class ContextStack:
 
     @property
     def current(self) -> FederatedContext:
+        """The innermost installed context, or the default one."""
         installed = self._installed.get()
         return IN_PROCESS if installed is None else installed
 
     @contextlib.contextmanager
     def install(self, context: FederatedContext) -> Iterator[FederatedContext]:
+        """Makes `context` the current context for the duration of a `with` block."""
         token = self._installed.set(context)
         try:
             yield context
@@ -60,4 +67,5 @@ _STACK = ContextStack()
 
 
 def context_stack() -> ContextStack:
+    """Returns the stack of contexts, as in `with bf.context_stack().install(bf.BeamContext()):`."""
     return _STACK

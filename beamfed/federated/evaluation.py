@@ -1,6 +1,6 @@
-"""Evaluating in process: one node after another, one client after another, with no Beam.
+"""Evaluates a computation in process, node by node and client by client, without Beam.
 
-It shares nothing with the split into forms, so tests use it as their reference.
+It shares no code with `split.py`, so tests use it as their reference.
 """
 
 import contextlib
@@ -25,7 +25,8 @@ def evaluate(function: Function, leaves: Sequence[Any], clients: int | None = No
 
 
 def _compiled(function: Function) -> Compiled:
-    # Equal functions may come from different lines, which their errors name.
+    # The locations are part of the key, since equal functions may come from different source lines,
+    # and errors name those lines.
     return _compiled_once(function, tuple(op.location for op in function.walk()))
 
 
@@ -69,7 +70,7 @@ def _aggregate(op: Operation, zero: list[Any], rows: list[list[Any]]) -> list[An
 
     if len(rows) < 2:
         return report(*fold(range(len(rows))))
-    # Two halves, so that a wrong `merge` shows here as it would on Beam.
+    # The clients are folded in two halves, so that a wrong `merge` shows here as it would on Beam.
     half = len(rows) // 2
     return report(*merge(*fold(range(half)), *fold(range(half, len(rows)))))
 

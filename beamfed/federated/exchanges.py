@@ -1,4 +1,4 @@
-"""Any computation as a series of rounds, for a runtime that can only run those."""
+"""Cuts any computation into a series of rounds, for a runtime that can only run rounds."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,9 +16,10 @@ from beamfed.graph.types import CLIENTS, SequenceType, TensorType, Type, leaf_ty
 
 
 def exchanges(function: Function) -> list[Function]:
-    """Functions in which no broadcast depends on an aggregate. The last gives the results.
+    """Returns a series of functions, in each of which no broadcast depends on an aggregate.
 
-    Each takes the function's arguments, then the results of all those before it.
+    Each takes the arguments of `function`, and then the results of all earlier functions in the
+    series. The last one gives the results of `function`.
     """
     steps: list[Function] = []
     known = list(function.parameters)
@@ -29,7 +30,7 @@ def exchanges(function: Function) -> list[Function]:
         wanted = function.results if is_last else [value for op in ready for value in op.outputs]
         part = Function(known, wanted)
         steps.append(tracing.trace_flat(part.inline, part.parameter_types))
-        split(steps[-1])  # which refuses what no round can do
+        split(steps[-1])  # This raises if the step cannot run as a round.
         if is_last:
             return steps
         known += wanted
@@ -40,7 +41,10 @@ def _aggregates(results: Sequence[Output], known: Sequence[Output]) -> list[Oper
 
 
 def gathered(comp: Computation) -> Function:
-    """The computation with each result as one tensor at the server. Clients keep their order."""
+    """Returns the computation with each result as one tensor at the server.
+
+    A result at the clients is stacked in the clients' order.
+    """
 
     def function(*arguments: Value) -> list[Value]:
         results = comp.function.inline(*arguments)
@@ -50,7 +54,7 @@ def gathered(comp: Computation) -> Function:
 
 
 def check_portable(leaf: Type) -> None:
-    """What passes between pipelines is written as tensors, so its parts must be of one shape."""
+    """Refuses a type that may be ragged, since values pass between pipelines as whole tensors."""
     part = nodes.member_of(leaf)
     if not values.holds_each_client(leaf):
         if not isinstance(part, SequenceType):

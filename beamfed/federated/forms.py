@@ -1,4 +1,4 @@
-"""A round as MapReduceForm or DistributeAggregateForm, and the ways back to a computation."""
+"""Converts a round to a `MapReduceForm` or a `DistributeAggregateForm`, and back."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,7 +29,11 @@ from beamfed.graph.types import (
 
 @dataclass(frozen=True)
 class MapReduceForm:
-    """Seven computations with no placements. All of a round's aggregations run as one."""
+    """A round as seven computations with no placements. All its aggregations run as one.
+
+    In their types, S is the server's state, C the broadcast, D a client's data, U its upload, A the
+    accumulator, R the aggregate and X the round's output.
+    """
 
     prepare: Computation  # S -> C
     work: Computation  # <D,C> -> U
@@ -42,7 +46,11 @@ class MapReduceForm:
 
 @dataclass(frozen=True)
 class DistributeAggregateForm:
-    """Five federated computations. Each aggregation keeps its name, and whether it is secure."""
+    """A round as five federated computations.
+
+    Each aggregation keeps its name, and whether it is secure. The letters in the types are those of
+    `MapReduceForm`.
+    """
 
     server_prepare: Computation  # S@SERVER -> <C@SERVER,S@SERVER>
     server_to_client_broadcast: Computation  # C@SERVER -> C@CLIENTS
@@ -52,6 +60,7 @@ class DistributeAggregateForm:
 
 
 def get_map_reduce_form_for_computation(comp: Computation) -> MapReduceForm:
+    """Splits a round into its `MapReduceForm`."""
     (state, data, output), parts = round_types(comp), split(comp.function)
     each = parts.aggregations
     sent, uploaded = _row(parts.prepare.result_types), _row(parts.work.result_types)
@@ -90,6 +99,7 @@ def get_map_reduce_form_for_computation(comp: Computation) -> MapReduceForm:
 
 
 def get_computation_for_map_reduce_form(form: MapReduceForm) -> Computation:
+    """Returns the round that a `MapReduceForm` describes, as one federated computation."""
     data = form.work.type_signature.parameter
     assert isinstance(data, StructType)
 
@@ -106,6 +116,7 @@ def get_computation_for_map_reduce_form(form: MapReduceForm) -> Computation:
 
 
 def get_distribute_aggregate_form_for_computation(comp: Computation) -> DistributeAggregateForm:
+    """Splits a round into its `DistributeAggregateForm`."""
     (member, data, output), parts = round_types(comp), split(comp.function)
     state, kept = type_at_server(member), len(leaf_types(member))
     sent = type_at_server(_row(parts.prepare.result_types))
@@ -149,6 +160,7 @@ def get_distribute_aggregate_form_for_computation(comp: Computation) -> Distribu
 
 
 def get_computation_for_distribute_aggregate_form(form: DistributeAggregateForm) -> Computation:
+    """Returns the round that a `DistributeAggregateForm` describes, as one computation."""
     data = form.client_work.type_signature.parameter
     assert isinstance(data, StructType)
 
@@ -164,7 +176,7 @@ def get_computation_for_distribute_aggregate_form(form: DistributeAggregateForm)
 def _round(
     function: Callable[[Any, Any], Any], types: Sequence[Any], *first_users: Computation
 ) -> Computation:
-    """The state and the data have the names that the parts which first take them give them."""
+    """Traces a round, naming its state and data as the first parts that use them do."""
     traced: Computation = federated_computation(function, *types)
     names = [next(iter(part.keywords), None) for part in first_users]
     parameter = StructType(list(zip(names, types, strict=True)))
@@ -189,7 +201,7 @@ def _part(
 
 
 def _keywords(comp: Computation) -> tuple[Sequence[str], Sequence[str]]:
-    """For the parts that take the state and the data: the round's own names for them."""
+    """Returns the round's parameter names, for the parts that take the state and the data."""
     if len(comp.keywords) != 2:
         return (), ()
     return comp.keywords[:1], (comp.keywords[1], "broadcast")

@@ -1,4 +1,4 @@
-"""A round with a name, and with both of its forms at hand."""
+"""A named round, which gives access to both of its forms."""
 
 import functools
 import re
@@ -19,7 +19,12 @@ _NAME = r"\w+(/\w+)*"
 
 
 class FederatedComputation(Computation):
-    """A named round, checked to have one broadcast phase and then one aggregation phase."""
+    """A named round, checked to have one broadcast phase and then one aggregation phase.
+
+    Args:
+        comp: A computation of the type `(<S@SERVER,{D}@CLIENTS> -> <S@SERVER,X@SERVER>)`.
+        name: Words of letters, digits and underscores, separated by slashes, as in `visits/tally`.
+    """
 
     def __init__(self, comp: Computation, *, name: str) -> None:
         round_types(comp)
@@ -33,10 +38,12 @@ class FederatedComputation(Computation):
 
     @functools.cached_property
     def map_reduce_form(self) -> MapReduceForm:
+        """The round as a `MapReduceForm`."""
         return get_map_reduce_form_for_computation(self)
 
     @functools.cached_property
     def distribute_aggregate_form(self) -> DistributeAggregateForm:
+        """The round as a `DistributeAggregateForm`."""
         return get_distribute_aggregate_form_for_computation(self)
 
     def __reduce__(self) -> tuple[Any, ...]:

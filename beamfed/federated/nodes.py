@@ -36,7 +36,7 @@ def _check_arguments(function: Function, arguments: Sequence[Type]) -> None:
 
 
 def _map_type(*values: Type, function: Function, placement: str) -> list[Type]:
-    """Unplaced inputs, which the function captured, are the same everywhere."""
+    """Returns a map's result types. Unplaced inputs are allowed: they are captured values."""
     _check_placed(values, Placement(placement), None)
     _check_arguments(function, values)
     return [FederatedType(result, Placement(placement)) for result in function.result_types]
@@ -60,10 +60,11 @@ def _aggregate_type(
     reducer: str = "",
     secure: bool = False,
 ) -> list[Type]:
-    """The operands are the accumulator's first value, then the clients' values.
+    """Returns an aggregation's result types.
 
-    `reducer` is "sum", "min" or "max" where the functions do just that to each leaf, so that a
-    runtime may reduce many clients at once.
+    The operands are the accumulator's first value, and then the clients' values. `reducer` is
+    "sum", "min" or "max" if the functions do just that to each leaf, so that a runtime may reduce
+    many clients at once.
     """
     width = len(report.parameters)
     _check_placed(operands[:width], None)

@@ -24,11 +24,14 @@ from beamfed.graph.types import (
 
 
 class Placed(tracing.Composite, ArrayMethods, wraps=FederatedType):
-    """A placed structure gives its fields by `.name`, `[key]` and unpacking.
+    """A traced value at the server or at the clients.
 
-    Operators work on values of one placement, leaf by leaf, and a placed sequence has the
-    methods of a sequence, such as `count`. Any value at the clients has `client_id`, which is
-    each client's id as text. Clients that are given as a list are numbered from "0".
+    A placed structure gives its fields by `.name`, `[key]` and unpacking. Operators work on values
+    of one placement, leaf by leaf. A placed sequence has the methods of a sequence, such as
+    `count`.
+
+    Any value at the clients has `client_id`, which is each client's id as text. Clients that are
+    given as a list are numbered from "0".
     """
 
     type_signature: FederatedType
@@ -57,7 +60,7 @@ class Placed(tracing.Composite, ArrayMethods, wraps=FederatedType):
         return len(self._members())
 
     def __getattribute__(self, name: str) -> Any:
-        # A field wins over a method, so that one may be called `sum` or `mean`.
+        # A field takes precedence over a method, so that a field may be named `sum` or `mean`.
         if not name.startswith("_") and name != "type_signature":
             member = self.type_signature.member
             if isinstance(member, StructType) and name in member.names:
@@ -112,7 +115,7 @@ def _is_structure(value: Any) -> bool:
 
 
 def _where_placed(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Calls a function where its placed arguments are, with their members in their place."""
+    """Maps a function at the placement of its placed arguments, passing it their members."""
     leaves = tree.leaves((args, kwargs))
 
     def call(members: Any) -> Any:
@@ -129,7 +132,7 @@ def has_placed(value: Any) -> bool:
 
 
 def federated_zip(value: Any) -> Any:
-    """A structure of values of one placement, as one placed structure."""
+    """Turns a structure of values of one placement into one placed structure."""
     if isinstance(value, Placed):
         return value
     placed = [leaf.type_signature for leaf in tree.leaves(value) if isinstance(leaf, Placed)]
@@ -173,9 +176,12 @@ def placed_at(value: Any, placement: Placement, intrinsic: str) -> Placed:
 
 
 def federated_map(fn: Callable[..., Any], arg: Any) -> Any:
-    """Applies a function where the value is. A structure of placed values is zipped first.
+    """Applies `fn` to a placed value, at the server or at each client.
 
-    The function is a tensor computation, or plain Python that is traced here.
+    Args:
+        fn: A tensor computation, or a plain Python function, which is traced here. If it has
+            several parameters, the value is unpacked into them.
+        arg: A placed value, or a structure of values of one placement, which is zipped first.
     """
     zipped = federated_zip(arg)
     whole = zipped.type_signature

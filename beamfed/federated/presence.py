@@ -17,10 +17,11 @@ from beamfed.graph.types import CLIENTS, SERVER, SequenceType, TensorType, Type,
 
 
 def among(present: Placed, piece: Callable[[], Any]) -> tuple[Any, Placed]:
-    """What `piece()` gives with only the clients that are `present`, and whether there are any.
+    """Traces `piece()` so that its aggregations include only the clients that are `present`.
 
-    With nobody present, whatever the server would compute from an aggregation is skipped, and is
-    zero. A median, for one, has no value then.
+    Returns the result, and whether any client is present. If none is, whatever the server would
+    compute from an aggregation is skipped and gives zero, because a median, for example, has no
+    value then.
     """
     traced = tracing.trace(piece)
     anyone = federated_sum(federated_map(lambda x: ops.cast(x, np.int64), present)) > 0
@@ -42,7 +43,7 @@ def among(present: Placed, piece: Callable[[], Any]) -> tuple[Any, Placed]:
 
 
 def _reduce(op: Operation, inputs: list[Value], is_present: Value) -> Sequence[Value]:
-    """The totals of a sum, minimum or maximum, to which an absent client sends the identity."""
+    """Returns the totals of a sum, minimum or maximum. An absent client sends the identity."""
     reducer, width = op.attrs["reducer"], len(op.attrs["report"].parameters)
 
     def sent(here: Value, *values: Value) -> list[Value]:
@@ -55,7 +56,7 @@ def _reduce(op: Operation, inputs: list[Value], is_present: Value) -> Sequence[V
 
 
 def _fold(op: Operation, inputs: list[Value], is_present: Value) -> Sequence[Value]:
-    """The totals of any aggregation, which an absent client leaves as they were."""
+    """Returns the totals of any aggregation. An absent client leaves the accumulator unchanged."""
     accumulate: Function = op.attrs["accumulate"]
     width = len(accumulate.results)
 
@@ -68,7 +69,7 @@ def _fold(op: Operation, inputs: list[Value], is_present: Value) -> Sequence[Val
 
 
 def _totals(op: Operation, inputs: list[Value], **changes: Any) -> Sequence[Value]:
-    """The aggregation without its report."""
+    """Applies the aggregation without its `report`, and so returns its accumulator."""
     unchanged = tracing.trace_flat(lambda *totals: totals, op.attrs["report"].parameter_types)
     return apply(nodes.AGGREGATE, inputs, {**op.attrs, **changes, "report": unchanged}, op.location)
 
@@ -93,7 +94,10 @@ def _map(
 def _apply_if(
     condition: Value, function: Function, arguments: Sequence[Value], otherwise: Sequence[Value]
 ) -> Sequence[Value]:
-    """A loop of one step or none, since `where` computes both sides and needs them of one shape."""
+    """Applies `function` if the condition holds, and otherwise returns `otherwise`.
+
+    It uses a loop of one step or none, since `where` computes both sides and needs equal shapes.
+    """
     carried = len(otherwise)
     body = tracing.trace_flat(
         lambda *seen: function.inline(*seen[carried + 1 :]),
@@ -107,7 +111,7 @@ def _apply_if(
 
 
 def _zeros(leaf: Type) -> Value:
-    """Each unknown length is zero too."""
+    """Returns zeros of this type, with a length of zero for each unknown dimension."""
     if isinstance(leaf, SequenceType):
         return UNSTACK(ops.expand_dims(_zeros(leaf.element), 0)[:0])
     tensor = tensor_within(leaf)

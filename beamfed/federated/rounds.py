@@ -1,6 +1,7 @@
 """One round of a process: `(<S@SERVER,{D}@CLIENTS> -> <S@SERVER,X@SERVER>)`.
 
-A round whose clients keep a state takes and gives a `{C}@CLIENTS` too, after the server's state.
+If the clients keep a state, the round also takes and returns a `{C}@CLIENTS`, after the server's
+state.
 """
 
 import functools
@@ -41,14 +42,20 @@ class RoundTypes(NamedTuple):
 
 
 class Process(NamedTuple):
-    """`initialize()` gives the first state, and `next(state, data)` gives (state, output)."""
+    """An iterative process, as a pair of computations.
+
+    `initialize()` returns the first state, and `next(state, data)` returns (state, output).
+    """
 
     initialize: Computation
     next: Computation
 
 
 class ProcessWithClientState(NamedTuple):
-    """`next(state, mine, data)` gives (state, mine, output), where `mine` is each client's own."""
+    """A process whose clients each keep a state.
+
+    `next(state, mine, data)` returns (state, mine, output), where `mine` is each client's state.
+    """
 
     initialize: Computation
     next: Computation
@@ -60,10 +67,13 @@ def process(
 ) -> Callable[[Callable[..., Any]], Callable[[Any], Any]]:
     """Decorates a round, `(state, data) -> (state, output)`, with the state to start from.
 
-    It needs no types. The result makes a `Process` for the type of one client's data, and
-    `bf.run` and `beamfed run` give it that type. `state` may be a function that computes the
-    state at the server. With `client_state`, the round is `(state, mine, data) -> (state, mine,
-    output)`.
+    The round needs no declared types. The decorated function takes the type of one client's data
+    and returns a `Process`; `bf.run` and `beamfed run` call it with that type.
+
+    Args:
+        state: The server's first state, or a function that computes it at the server.
+        client_state: Each client's first state, or a function that computes it at the client. The
+            round is then `(state, mine, data) -> (state, mine, output)`.
     """
 
     def decorate(one_round: Callable[..., Any]) -> Callable[[Any], Any]:
@@ -93,7 +103,7 @@ def process(
 
 
 def first_of_each_client(state: Any) -> Computation:
-    """From a client's first state, or a function that computes it at the client."""
+    """Returns the computation of a client's first state, from a value or a function."""
     first: Computation = tensor_computation()(state if callable(state) else lambda: state)
     check_client_state(first.type_signature.result)
     return first
@@ -107,13 +117,13 @@ def check_client_state(state: Type) -> None:
 
 
 def parameter_types(state: Type, first_client_state: Computation | None, data: Any) -> list[Type]:
-    """Those of a round."""
+    """Returns the types of a round's parameters: the state, any client's state, and the data."""
     own = [] if first_client_state is None else [first_client_state.type_signature.result]
     return [state, *map(type_at_clients, [*own, data])]
 
 
 def traced(function: Callable[..., Any], types: Sequence[Type]) -> Computation:
-    """A function of a round's parameters, under their usual names."""
+    """Traces a function of a round's parameters, naming them `state`, `mine` and `data`."""
 
     def without(state: Any, data: Any) -> Any:
         return function(state, data)
@@ -128,7 +138,7 @@ def traced(function: Callable[..., Any], types: Sequence[Type]) -> Computation:
 
 
 def results(found: Any, first_client_state: Computation | None = None) -> tuple[Any, ...]:
-    """What a user's round returned, with each part in its place."""
+    """Checks what a user's round returned, and places each part at the server or the clients."""
     count = len(found) if isinstance(found, tuple | list) else 0
     if first_client_state is None:
         if count != 2:
@@ -160,7 +170,10 @@ def at_server(value: Any) -> Any:
 
 
 def round_types(comp: Computation, *, allow_client_state: bool = False) -> RoundTypes:
-    """Raises `TypeError` unless the computation is a round, give or take `federated_zip`."""
+    """Returns a round's types, or raises `TypeError` if the computation is not a round.
+
+    A structure of placed values is accepted wherever a placed structure is.
+    """
     if not isinstance(comp, Computation):
         raise TypeError(
             at_user_line(f"A round is a federated computation with declared types, not {comp!r}.")
@@ -181,7 +194,7 @@ def round_types(comp: Computation, *, allow_client_state: bool = False) -> Round
 
 
 def slots(comp: Computation) -> list[Type]:
-    """The types of the state, the data, the new state and the output; none if it has others."""
+    """Returns the types of the state, data, new state and output, or [] if it has other parts."""
     parameter, result = comp.type_signature.parameter, comp.type_signature.result
     if not (isinstance(parameter, StructType) and isinstance(result, StructType)):
         return []
@@ -191,7 +204,7 @@ def slots(comp: Computation) -> list[Type]:
 
 
 def client_state_type(comp: Computation) -> Type | None:
-    """The type of the state that a round keeps at each client, or None if it keeps none."""
+    """Returns the type of the state that a round keeps at each client, or None if it keeps none."""
     parameter, result = comp.type_signature.parameter, comp.type_signature.result
     if not (isinstance(parameter, StructType) and isinstance(result, StructType)):
         return None
@@ -209,7 +222,10 @@ def not_a_round(comp: Computation, advice: str = "") -> TypeError:
 
 
 def member_at(whole: Type, placement: Placement) -> Type | None:
-    """The member of a placed type, or of a structure of them; None if they are not all there."""
+    """Returns the member of a placed type, or of a structure of placed types.
+
+    It returns None unless all of them are at `placement`.
+    """
     if isinstance(whole, FederatedType):
         return whole.member if whole == FederatedType(whole.member, placement) else None
     if not isinstance(whole, StructType):

@@ -1,4 +1,4 @@
-"""The intrinsics on sequences. Each also takes a placed sequence, and works where it is."""
+"""The intrinsics on sequences. Each also takes a placed sequence, and runs at its placement."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,17 +11,22 @@ from beamfed.graph.ops.loops import Rows
 
 
 def sequence_map(fn: Callable[..., Any], arg: Any) -> Any:
+    """Returns the sequence of `fn` applied to each element of `arg`, which may be placed."""
     return _on_rows(lambda rows: rows.map(lambda row: spread(fn, row)), arg)
 
 
 def sequence_reduce(value: Any, zero: Any, op: Callable[[Any, Any], Any]) -> Any:
-    """A left fold: `op(op(zero, first), second)` and so on. `zero` may be placed like `value`."""
+    """Folds a sequence from the left: `op(op(zero, first), second)` and so on.
+
+    `value` may be placed, and `zero` may then have the same placement.
+    """
     if has_placed(zero):
         return federated_map(lambda rows, start: sequence_reduce(rows, start, op), (value, zero))
     return _on_rows(lambda rows: rows.reduce(zero, op), value)
 
 
 def sequence_sum(value: Any) -> Any:
+    """Returns the sum of the elements of a sequence, which may be placed."""
     return _on_rows(Rows.sum, value)
 
 

@@ -48,7 +48,7 @@ class Split:
     record_width: int = 0  # how many of the last results of `work` are the client's record
 
     def shares(self, uploads: Sequence[Any]) -> list[list[Any]]:
-        """The uploads that belong to each aggregation."""
+        """Returns the uploads that belong to each aggregation."""
         return chunks(uploads, (aggregation.uploads for aggregation in self.aggregations))
 
 
@@ -58,9 +58,10 @@ def chunks(items: Iterable[Any], lengths: Iterable[int]) -> list[list[Any]]:
 
 
 def split(function: Function, *, keyed: bool = False) -> Split:
-    """Raises `ValueError` unless the clients work once.
+    """Splits a computation. Raises `ValueError` if a broadcast depends on an aggregate.
 
-    Only the server may have results, unless it is `keyed`: then those at a client are its record.
+    Results at the clients are refused too, unless `keyed` is set. They then make up each client's
+    record.
     """
     at_clients = [value for value in function.parameters if _is_at_clients(value)]
     at_server = [value for value in function.parameters if not _is_at_clients(value)]
@@ -107,7 +108,7 @@ def _aggregation(op: Operation) -> Aggregation:
 
 
 def _extract(given: Sequence[Output], wanted: Sequence[Output]) -> Function:
-    """The function from some values to others, with placements taken off."""
+    """Returns the function from the `given` values to the `wanted` ones, without placements."""
 
     def step(op: Operation, inputs: list[Value]) -> Sequence[Value]:
         if op.definition is nodes.MAP:

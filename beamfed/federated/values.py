@@ -1,7 +1,8 @@
-"""Python values to and from the leaves that a function takes when it runs.
+"""Converts Python values to and from the leaves that a function takes when it runs.
 
-A tensor is an array. A sequence is one array if its elements have one known shape, else a list.
-A value at the clients is a list with an entry for each, unless all are equal.
+A tensor is an array. A sequence is one array if its elements have one known shape, and otherwise a
+list. A value at the clients is a list with an entry for each client, unless its type says that all
+are equal.
 """
 
 import contextlib
@@ -48,7 +49,10 @@ def to_leaves(value: Any, whole: Type) -> list[Any]:
 
 
 def from_leaves(whole: Type, leaves: Iterator[Any], clients: int = 0) -> Any:
-    """`clients` counts the entries of a value like `{<>}@CLIENTS`, which has no leaves."""
+    """Builds a Python value of the type `whole` from the next leaves.
+
+    `clients` is needed only for a type such as `{<>}@CLIENTS`, which has no leaves to count.
+    """
     match whole:
         case TensorType():
             return np.array(next(leaves), storage_dtype(whole.dtype))[()]
@@ -60,7 +64,11 @@ def from_leaves(whole: Type, leaves: Iterator[Any], clients: int = 0) -> Any:
     assert isinstance(whole, SequenceType | FederatedType)
     inner = whole.element if isinstance(whole, SequenceType) else whole.member
     columns = [next(leaves) for _ in leaf_types(whole)]
-    rows = zip(*columns, strict=True) if columns else [()] * clients * holds_each_client(whole)
+    if not columns:
+        return [
+            from_leaves(inner, iter(())) for _ in range(clients if holds_each_client(whole) else 0)
+        ]
+    rows = zip(*columns, strict=True)
     return [from_leaves(inner, iter(row)) for row in rows]
 
 
@@ -69,7 +77,7 @@ def holds_each_client(whole: Type) -> bool:
 
 
 def pieces(value: Any, whole: Type | None, label: str = "") -> list[tuple[str, Any, Type]]:
-    """An argument cut down to placed values, sequences and tensors: (label, value, type)."""
+    """Cuts an argument into placed values, sequences and tensors, each as (label, value, type)."""
     if not isinstance(whole, StructType):
         return [] if whole is None else [(label, value, whole)]
     with _inside(label):
@@ -82,7 +90,7 @@ def pieces(value: Any, whole: Type | None, label: str = "") -> list[tuple[str, A
 
 
 def argument_leaves(parts: Iterable[tuple[str, Any, Type]]) -> tuple[list[Any], int | None]:
-    """The leaves of an argument's pieces, and the number of clients if any piece tells it."""
+    """Returns the leaves of an argument's pieces, and the number of clients if a piece shows it."""
     leaves, counts = [], set()
     for label, value, whole in parts:
         with _inside(label):
@@ -122,7 +130,7 @@ def _inside(place: str) -> Iterator[None]:
 
 def _listed(value: Any, whole: Type) -> list[Any]:
     if isinstance(value, str | bytes | Mapping) or not np.iterable(value):
-        advice = " A store needs bf.BeamContext." * holds_each_client(whole)
+        advice = " A store needs bf.BeamContext." if holds_each_client(whole) else ""
         raise TypeError(f"Expected a list for {whole}, got {type(value).__name__}.{advice}")
     return list(value)
 

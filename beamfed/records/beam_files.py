@@ -12,7 +12,10 @@ from beamfed.runners.importing import import_beam
 
 
 class BeamFiles:
-    """A `FileSystem`. Beam has no conditional write, so `upload_if` looks first and then writes."""
+    """A `FileSystem` that goes through Beam.
+
+    Beam has no conditional write, so `upload_if` checks and then writes, which is not atomic.
+    """
 
     def __init__(self, path: str) -> None:
         self._beam: Any = import_beam().io.filesystems.FileSystems

@@ -17,8 +17,9 @@ from obstore import exceptions
 from beamfed.errors import InputError
 from beamfed.records.file_system import About
 
-# obstore repeats a request for a few seconds only, since Ctrl-C cannot interrupt it. We then
-# begin the call again, which also covers what it never repeats, such as a listing cut short.
+# obstore retries a request for only a few seconds, since Ctrl-C cannot interrupt it. `_call` then
+# starts again, which also covers errors that obstore never retries, such as a listing that is cut
+# short.
 RETRIES = {
     "max_retries": 6,
     "retry_timeout": timedelta(seconds=10),
@@ -27,10 +28,10 @@ RETRIES = {
 PATIENCE_SECONDS = 120.0
 _PART_BYTES = 8 << 20
 _MOST_PARTS = 10_000
-_WRITER = "beamfed-write"  # the metadata that tells one conditional write from another
+_WRITER = "beamfed-write"  # the metadata key whose random value identifies a conditional write
 _REFUSALS = exceptions.AlreadyExistsError, exceptions.PreconditionError
 _STATUS = re.compile(r"non-2xx status code: (\d{3})")
-_PASSING = re.compile(
+_TRANSIENT = re.compile(
     r"status code: (408|429|500|50[234])|HTTP error|<Code>(RequestTimeout|NoSuchUpload)<"
 )
 _log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ T = TypeVar("T")
 
 
 class Bucket:
-    """A `FileSystem`. `kind` is obstore's class for the store, and takes the `settings`."""
+    """A `FileSystem` for one bucket. `kind` is obstore's class, and takes the `settings`."""
 
     def __init__(self, kind: Any, name: str, settings: dict[str, Any]) -> None:
         def store(**limits: str) -> Any:
@@ -47,7 +48,8 @@ class Bucket:
             return kind(name, **{**settings, "client_options": client}, retry_config=RETRIES)
 
         self._store = store(read_timeout="30s")
-        self._slow_store = store(read_timeout="30min")  # no answer comes until an upload is sent
+        # For large uploads, where no answer comes until the whole body is sent.
+        self._slow_store = store(read_timeout="30min")
         self._has_answered = False
 
     def about(self, path: str) -> About:
@@ -60,7 +62,7 @@ class Bucket:
                 answer = self._store.get(key, options=span)
             except exceptions.GenericError as error:
                 # A range that starts at the end is an error, which servers word in several ways.
-                if _is_passing(error) or offset < (about := _about(self._store.head(key))).size:
+                if _is_transient(error) or offset < (about := _about(self._store.head(key))).size:
                     raise
                 return b"", about
             about = _about(answer.meta)
@@ -91,10 +93,11 @@ class Bucket:
             try:
                 self._put(key, content, mode=mode, attributes={_WRITER: writer})
             except exceptions.BaseError as error:
-                if not (isinstance(error, _REFUSALS) or _is_passing(error)):
+                if not (isinstance(error, _REFUSALS) or _is_transient(error)):
                     raise
-                # A repeated request may have met its own first try, and a server that refuses a
-                # large one may just hang up. So the file itself has to tell what happened.
+                # A retried request may be refused because its own first try succeeded, and a server
+                # that refuses a large request may just hang up. So we read the file's metadata to
+                # learn whose write won.
                 now, its_writer = self._look_at(key)
                 if now != before or its_writer == writer:
                     return its_writer == writer
@@ -123,7 +126,7 @@ class Bucket:
         store.put(key, content, chunk_size=part, max_concurrency=4, **condition)
 
     def _call(self, path: str, request: Callable[[str], T]) -> T:
-        """Makes a request about this path's key, again and again while its errors may pass."""
+        """Calls `request` with this path's key, and retries transient errors for two minutes."""
         key = path.partition("://")[2].partition("/")[2].removesuffix("/")
         deadline = time.monotonic() + PATIENCE_SECONDS
         for attempt in itertools.count():
@@ -133,7 +136,7 @@ class Bucket:
                 # A server that has never been reached is more likely mistyped than down.
                 unreached = not self._has_answered and "kind: Connect" in str(error)
                 self._has_answered |= isinstance(error, FileNotFoundError)
-                if unreached or not _is_passing(error) or time.monotonic() > deadline:
+                if unreached or not _is_transient(error) or time.monotonic() > deadline:
                     raise _translated(error, path) from error
                 if attempt == 2:
                     _log.warning("%s: %s. Trying again.", path, _cause(error))
@@ -148,9 +151,9 @@ def _about(meta: Any) -> About:
     return About(meta["size"], meta["e_tag"] or "", meta["version"] or "")
 
 
-def _is_passing(error: Exception) -> bool:
-    """obstore gives most errors one type, and tells them apart only in its text."""
-    return isinstance(error, BlockingIOError) or bool(_PASSING.search(str(error)))
+def _is_transient(error: Exception) -> bool:
+    """Returns whether a retry may succeed. obstore tells most errors apart only in their text."""
+    return isinstance(error, BlockingIOError) or bool(_TRANSIENT.search(str(error)))
 
 
 def _translated(error: Exception, path: str) -> Exception:
@@ -160,16 +163,18 @@ def _translated(error: Exception, path: str) -> Exception:
             f"control character ({str(error).splitlines()[0]})."
         )
     status = int(found[1]) if (found := _STATUS.search(str(error))) else None
-    if not _is_passing(error) and (isinstance(error, FileNotFoundError) or status == 404):
+    if not _is_transient(error) and (isinstance(error, FileNotFoundError) or status == 404):
         return FileNotFoundError(errno.ENOENT, "No such file or bucket", path)
     if status in (401, 403) or isinstance(error, exceptions.UnauthenticatedError):
         return PermissionError(errno.EACCES, f"{_cause(error)}. Check the credentials", path)
-    advice = ". Check the connection, and run the same command again" if _is_passing(error) else ""
+    advice = (
+        ". Check the connection, and run the same command again" if _is_transient(error) else ""
+    )
     return OSError(errno.EIO, _cause(error) + advice, path)
 
 
 def _cause(error: Exception) -> str:
-    """One line, out of a text that goes on with the server's XML and a dump of Rust's objects."""
+    """Returns one line from obstore's error, without the server's XML or Rust's debug output."""
     text = str(error).partition("\n\nDebug source:")[0]
     if status := re.search(r"non-2xx status code: ([^:]+)", text):
         message = re.search(r"<Message>([^<\n]+?)\.?</Message>", text)

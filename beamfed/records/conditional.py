@@ -1,6 +1,6 @@
 """Writes that take effect only if nobody else has written first.
 
-On a disk they rest on links and locks, and in a bucket on the server's conditional writes.
+On a disk they use hard links and locks. In a bucket they use the server's conditional writes.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ class Versioned(NamedTuple):
 
 
 def read(path: str) -> Versioned | None:
-    """A small file's content, or None if there is no such file."""
+    """Returns a small file's content and version, or None if there is no such file."""
     try:
         if files.is_remote(path):
             return Versioned(*system_of(path).read(path, 0, None))
@@ -44,9 +44,10 @@ def create(path: str, content: bytes) -> bool:
 
 
 def replace(path: str, content: bytes, before: Versioned | None, shared: bool = False) -> bool:
-    """Writes the file if it is still as `read` found it, and says whether it did.
+    """Writes the file if it is still as `read` found it, and returns whether it did.
 
-    A `shared` file stays the one that its symbolic links lead to, and keeps its permissions.
+    `shared` is for a file that several users write. Symbolic links to it are followed rather than
+    replaced, and it keeps its permissions and group.
     """
     if before is None:
         return create(path, content)
@@ -72,7 +73,7 @@ def _write_shared(path: str, content: bytes) -> None:
 
 @contextlib.contextmanager
 def _alone_with(path: str) -> Iterator[None]:
-    """Holds a lock on the local file that has this name now."""
+    """Locks the local file at this path, trying again if it is replaced while we wait."""
     while True:
         with open(path, "r+b") as stream:
             with contextlib.suppress(OSError):  # some network disks have no locks

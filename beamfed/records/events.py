@@ -16,10 +16,10 @@ FILE_VERSION = "brain.Event:2"
 
 
 class EventsWriter:
-    """Appends events to `<prefix>.out.tfevents.<seconds>.<host>`, a local file made on first use.
+    """Appends events to a local file named `<prefix>.out.tfevents.<seconds>.<host>`.
 
-    Flushing, closing or dropping the writer leaves every event readable. A write after `close()`
-    starts a new file.
+    The file is created on first use. Every event is readable once the writer is flushed, closed or
+    garbage-collected. A write after `close()` starts a new file.
     """
 
     def __init__(self, prefix: files.PathLike) -> None:
@@ -31,6 +31,7 @@ class EventsWriter:
 
     @property
     def filename(self) -> str:
+        """The path of the latest file. If there is none yet, it is created."""
         if not self._names:
             self.init()
         return self._names[-1]
@@ -47,6 +48,7 @@ class EventsWriter:
         self._stream.flush()
 
     def write_event(self, event: Event) -> None:
+        """Appends an event to the file. It may stay in a buffer until `flush()`."""
         if not isinstance(event, Event):
             raise TypeError(f"write_event takes a bf.events.Event, not {type(event).__name__}.")
         if self._stream is None:
@@ -55,7 +57,10 @@ class EventsWriter:
         self._stream.write(b"".join(tfrecord.frame(event.SerializeToString())))
 
     def flush(self) -> None:
-        """Raises `FileNotFoundError` if the file was deleted; `init()` then starts another."""
+        """Writes out the buffered events.
+
+        Raises `FileNotFoundError` if the file was deleted. `init()` then starts another file.
+        """
         if self._stream is None:
             return
         self._stream.flush()
@@ -65,6 +70,7 @@ class EventsWriter:
             )
 
     def close(self) -> None:
+        """Flushes and closes the file. A writer that has written nothing still creates one."""
         if not self._names:
             self.init()
         try:
@@ -97,7 +103,7 @@ class EventsWriter:
         raise AssertionError("unreachable")
 
     def _file_exists(self, stream: IO[bytes]) -> bool:
-        """Compares inodes, since another writer may have taken a deleted file's name."""
+        """Returns whether the path still names our file, and not a new one with the same name."""
         try:
             return os.path.samestat(os.stat(self._path), os.fstat(stream.fileno()))
         except FileNotFoundError:

@@ -1,7 +1,7 @@
 """Files on a local disk or in an object store (`gs://`, `s3://`, or any that Beam knows).
 
-Local paths go straight to the operating system, which spares `inspect` and the interpreter the
-import of Beam, and allows an atomic rename.
+Local paths go straight to the operating system. That allows an atomic rename, and lets `beamfed
+inspect` and the model interpreter start without importing Beam.
 """
 
 import contextlib
@@ -34,12 +34,12 @@ def is_remote(path: str) -> bool:
 
 
 def is_partial(name: str) -> bool:
-    """Whether this is the name of a file that `open_atomic` has not finished."""
+    """Returns whether this is the name of a file that `open_atomic` has not finished."""
     return re.fullmatch(rf"{re.escape(PARTIAL_PREFIX)}[0-9a-f]{{32}}", name) is not None
 
 
 def absolute(path: PathLike) -> str:
-    """The path as a worker with another working directory must see it."""
+    """Returns the path in a form that a worker with another working directory can use."""
     text = os.fspath(path)
     return text.rstrip("/") if is_remote(text) else os.path.abspath(text)
 
@@ -65,7 +65,7 @@ def size(path: str) -> int:
 
 
 def version(path: str) -> tuple[int, ...] | None:
-    """A value that changes whenever a local file is written. None if it is remote or missing."""
+    """Returns a value that changes when a local file is written; None if remote or missing."""
     with contextlib.suppress(OSError):
         if not is_remote(path):
             found = os.stat(path)
@@ -74,7 +74,7 @@ def version(path: str) -> tuple[int, ...] | None:
 
 
 def list_names(folder: str) -> list[str]:
-    """The sorted names directly inside a folder; none if it does not exist."""
+    """Returns the sorted names directly inside a folder, or an empty list if it does not exist."""
     if not is_remote(folder):
         return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
     return sorted(system_of(folder).list(folder, deep=False))
@@ -100,7 +100,7 @@ def open_ranges(path: str) -> Iterator[Callable[[int, int], bytes]]:
 
 
 def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> tuple[int, list[bytes]]:
-    """The file's size, and its bytes at each (offset, length), which are fewer only at its end."""
+    """Returns the file's size, and the bytes at each (offset, length), up to the file's end."""
     if is_remote(path):
         return remote_reading.read_ranges(path, ranges)
     found = size(path)
@@ -109,7 +109,7 @@ def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> tuple[int, list
 
 
 def map_requests(place: str, request: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """Like `map`. If `place` is remote, the calls wait for their answers at the same time."""
+    """Maps `request` over the items in order. If `place` is remote, the calls run concurrently."""
     if not is_remote(place) or len(items := list(items)) < 2:
         return map(request, items)
     pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "beamfed-request")
@@ -120,7 +120,7 @@ def map_requests(place: str, request: Callable[[T], R], items: Iterable[T]) -> I
 
 
 def _pread_fully(descriptor: int, length: int, offset: int) -> bytes:
-    """Linux gives at most 2 GiB in one call, and a network disk may give less."""
+    """Reads in a loop, since Linux returns at most 2 GiB a call, and a network disk less."""
     pieces = []
     while length > 0 and (piece := os.pread(descriptor, length, offset)):
         pieces.append(piece)
@@ -134,11 +134,16 @@ def open_atomic(
 ) -> Iterator[IO[bytes]]:
     """Opens a file that appears whole when the block ends, or not at all.
 
-    Unless it is `durable`, a power cut may leave it empty. An `exclusive` one replaces no other
-    file: the block ends with a FileExistsError instead.
+    Args:
+        path: A local or remote path.
+        durable: Whether to flush a local file to the disk. Otherwise a power cut may leave it
+            empty.
+        mode: The permissions of a local file, before the umask.
+        exclusive: Whether to raise `FileExistsError` when the block ends, rather than replace an
+            existing file.
     """
     if is_remote(path):
-        # An upload appears when it ends, so a failed block must never reach one.
+        # The content is spooled to a temporary file, so that a block that fails uploads nothing.
         with tempfile.TemporaryFile() as spool:
             yield spool
             if not exclusive:
@@ -196,7 +201,7 @@ def write_together(contents: Mapping[str, bytes]) -> None:
 
 
 def sync_folder(folder: str) -> None:
-    """Makes the names in a local folder outlast a power cut, where the file system can."""
+    """Flushes a local folder's entries so that they survive a power cut, where that is possible."""
     if is_remote(folder):
         return
     with contextlib.suppress(OSError):
@@ -208,7 +213,7 @@ def sync_folder(folder: str) -> None:
 
 
 def delete(paths: Iterable[str]) -> None:
-    """Deletes files, in order; those already gone are no error."""
+    """Deletes files in order, and ignores any that are already gone."""
     for path in paths:
         with contextlib.suppress(FileNotFoundError):
             if is_remote(path):

@@ -1,4 +1,4 @@
-"""One writer for a folder: `flock` on a disk, and a lease in an object store."""
+"""Gives a folder one writer at a time: by `flock` on a disk, and by a lease in an object store."""
 
 import contextlib
 import fcntl
@@ -17,12 +17,15 @@ from beamfed.runners.watch import repeating
 
 LOCK = "lock"
 RENEW_SECONDS = 3.0
-_RENEWALS_MISSED = 5  # by a driver that is taken for dead
+_RENEWALS_MISSED = 5  # A driver that misses this many renewals is taken to be dead.
 _log = logging.getLogger(__name__)
 
 
 class Lock:
-    """Its file names the driver. One that has lost it is stopped by the run's permit."""
+    """A folder's lock, whose file names the driver that holds it.
+
+    A driver that loses the lock is not stopped here, but by the run's permit.
+    """
 
     def __init__(self, run: str) -> None:
         self._run, self._path = run, files.join(run, LOCK)
@@ -79,10 +82,11 @@ class _FileLock(Lock):
 
 
 class _Lease(Lock):
-    """A driver is alive while it keeps changing the file, so no two clocks are compared.
+    """A lock in an object store, which its driver renews by rewriting the file.
 
-    Every write is conditional, so of the drivers that find the run free, or its driver dead,
-    exactly one gets it.
+    The driver counts as alive while the file keeps changing, so we never compare two machines'
+    clocks. Every write is conditional. So if several drivers find the run free, or its driver dead,
+    exactly one of them gets it.
     """
 
     _lost = False
@@ -97,13 +101,17 @@ class _Lease(Lock):
             with repeating(self._renew, RENEW_SECONDS):
                 yield
         finally:
-            # A delete cannot be conditional. After a renewal, no one takes the lease for a while.
+            # A delete cannot be conditional. So we renew first, after which no other driver can
+            # take the lease for a while.
             if self._renew():
                 with contextlib.suppress(OSError):
                     files.delete([self._path])
 
     def _outwait(self, found: conditional.Versioned | None) -> conditional.Versioned | None:
-        """Gives the lease if its driver is dead, or None if there is no lease."""
+        """Watches an existing lease, and raises if its driver renews it.
+
+        Returns the lease if its driver is dead, or None if there is no lease any more.
+        """
         if found is None:
             return None
         _log.info("%s is locked. Waiting to see whether its driver is alive.", self._run)
@@ -134,9 +142,9 @@ def _entry_in(found: conditional.Versioned | None) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def locked(run: str, wait: bool = False) -> Iterator[None]:
-    """Refuses a folder that has a live driver, or on a disk may `wait` for it.
+    """Holds a folder's lock during the block, taking it over from a dead driver if need be.
 
-    A dead driver's lock is taken over.
+    If a live driver holds it, this raises `InputError`. On a disk, `wait` waits for it instead.
     """
     lock = _Lease(run) if files.is_remote(run) else _FileLock(run, wait)
     with lock.holding():
@@ -144,7 +152,10 @@ def locked(run: str, wait: bool = False) -> Iterator[None]:
 
 
 def has_driver(run: str) -> bool:
-    """A driver on another machine is taken to be alive for as long as its lock is there."""
+    """Returns whether a live driver holds the lock.
+
+    A driver on another machine is assumed to be alive.
+    """
     holder = Lock(run).holder()
     if holder.get("host") != socket.gethostname():
         return bool(holder)
@@ -152,7 +163,11 @@ def has_driver(run: str) -> bool:
 
 
 def is_alive(process: int) -> bool:
-    """A killed one keeps its id until it is waited for, which in a container may be never."""
+    """Returns whether a local process is running.
+
+    A zombie counts as dead. It keeps its id until its parent waits for it, which in a container may
+    never happen.
+    """
     try:
         os.kill(process, 0)
     except OSError as error:

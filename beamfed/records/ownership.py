@@ -1,7 +1,7 @@
-"""The one rule for deleting and replacing: beamfed must be able to prove that it wrote the thing.
+"""The rule for deleting and replacing files: beamfed must be able to prove that it wrote them.
 
-A name is no proof. A folder is ours if it holds our manifest or our mark, and the mark is only
-ever put in an empty folder. A single file is ours if its content says so.
+A name is no proof. A folder is ours if it holds our manifest or our mark, which is an empty file
+that we only ever put in an empty folder. A single file is ours if its content says so.
 """
 
 import contextlib
@@ -23,7 +23,8 @@ class Folder:
 
     what: str  # for messages
     manifest: str
-    is_own_name: Callable[[str], bool]  # of what it may hold before its manifest is written
+    # Whether we may write this name in the folder before its manifest exists.
+    is_own_name: Callable[[str], bool]
 
 
 @contextlib.contextmanager
@@ -32,8 +33,8 @@ def claimed(
 ) -> Iterator[None]:
     """Holds the lock on a folder that is ours, new or empty, and refuses any other.
 
-    The folder is marked for as long as it has our files and no manifest. `allowed` names, and
-    hidden files such as `.DS_Store`, do not count against its being empty.
+    The folder keeps the mark for as long as it has our files and no manifest. It still counts as
+    empty if it holds only `allowed` names, and hidden files such as `.DS_Store`.
     """
 
     def has_manifest() -> bool:
@@ -46,7 +47,8 @@ def claimed(
                 mark(path)
             with locked(path, wait):
                 if not has_manifest():
-                    mark(path)  # again, since a holder that was waited for took the mark away
+                    # Marked again, since a holder that we waited for may have removed the mark.
+                    mark(path)
                 yield
         finally:
             if has_manifest() or not _own(files.list_names(path), kind, allowed):
@@ -54,7 +56,7 @@ def claimed(
 
 
 def claim(path: str, kind: Folder, *, allowed: Callable[[str], bool] = lambda _: False) -> None:
-    """`claimed` for a step of a job, which takes no lock. A later step removes the mark."""
+    """Checks and marks a folder from a step of a job, with no lock. A later step unmarks it."""
     check_folder(path, kind, allowed)
     if not files.exists(files.join(path, kind.manifest)):
         if not files.is_remote(path):
@@ -63,7 +65,7 @@ def claim(path: str, kind: Folder, *, allowed: Callable[[str], bool] = lambda _:
 
 
 def check_folder(path: str, kind: Folder, allowed: Callable[[str], bool] = lambda _: False) -> None:
-    """Refuses a folder that is not ours, new or empty."""
+    """Refuses a folder unless it is ours, new or empty."""
     if os.path.isfile(path):
         raise InputError(f"{path} exists and is not {kind.what}. Choose another `out`.")
     names = set(files.list_names(path))
@@ -74,7 +76,7 @@ def check_folder(path: str, kind: Folder, allowed: Callable[[str], bool] = lambd
 
 
 def _own(names: Collection[str], kind: Folder, allowed: Callable[[str], bool]) -> set[str]:
-    """Those of the names that we might have written."""
+    """Returns the names that beamfed might have written."""
     found = (n for n in names if n == LOCK or files.is_partial(n) or kind.is_own_name(n))
     return {name for name in found if not allowed(name)}
 
@@ -104,7 +106,7 @@ def unmark(folder: str) -> None:
 
 @contextlib.contextmanager
 def _made(folder: str) -> Iterator[None]:
-    """Makes a folder and its parents, and takes back those of them that stay empty."""
+    """Creates a folder and its parents, and afterwards removes the new ones that are empty."""
     made, above = [], folder
     while not files.is_remote(above) and not os.path.exists(above):
         made.append(above)

@@ -1,8 +1,8 @@
-"""The files that a path names, by the same rules on a disk and in a bucket.
+"""Finds the files that a path names, by the same rules on a disk and in a bucket.
 
-A file or a folder that exists is taken by its name. Any other path is a pattern, as for Python's
-`glob`: `*`, `?` and `[...]` stay within a name, `**` spans folders, and none of them matches a
-leading dot. A folder stands for all the files under it.
+If a file or a folder has exactly that name, it is used. Any other path is a pattern, as for
+Python's `glob`: `*`, `?` and `[...]` match within a name, `**` spans folders, and none of them
+matches a leading dot. A folder stands for all the files under it.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ class Found(NamedTuple):
 
 
 class _Matcher(NamedTuple):
-    """A pattern's parts, and how many of them the folders so far can have used up."""
+    """A pattern's parts, and each possible number of parts that the folders so far have matched."""
 
     parts: Sequence[str]
     used: frozenset[int]
@@ -41,12 +41,12 @@ class _Matcher(NamedTuple):
         return cls(parts, frozenset(reached))
 
     def inside(self, folder: str, is_link: bool = False) -> "_Matcher":
-        """A link to a folder is followed only if the pattern matches the link itself."""
+        """Returns a subfolder's matcher. A link is followed only if the pattern matches it."""
         used = {n + (self.parts[n] != "**") for n in self.used if self._fits(folder, n)}
         return self.of(self.parts, used if is_link else used | (self.used & {len(self.parts)}))
 
     def takes(self, path: str) -> bool:
-        """Whether it matches the file that has this path within the current folder."""
+        """Returns whether the pattern matches the file at this path within the current folder."""
         *folders, name = path.split("/")
         matcher, last = self, len(self.parts) - 1
         for folder in folders:
@@ -109,7 +109,7 @@ def _regular_size(path: str) -> int:
 
 
 def _walk_bucket(folder: str, matcher: _Matcher) -> Iterator[tuple[str, int]]:
-    """Leaves out the subfolders that cannot match, which may hold most of a bucket."""
+    """Yields the matching files. It skips subfolders that cannot match, which may be huge."""
     system = system_of(folder)
     deep = not matcher.parts or matcher.parts[0] == "**"
     sizes = system.list(folder, deep)
@@ -125,7 +125,7 @@ def _walk_bucket(folder: str, matcher: _Matcher) -> Iterator[tuple[str, int]]:
         for path, size in sizes.items()
         if size is not None and matcher.takes(path)
     }
-    # The marker of a folder is listed as an empty file, and there is no file of that name.
+    # A folder's marker is listed as an empty file, so we check that each empty file exists.
     empty = [path for path, size in found.items() if not size]
     for path, is_file in zip(empty, files.map_requests(folder, files.exists, empty), strict=True):
         if not is_file:

@@ -56,7 +56,7 @@ def _open_bucket(scheme: str, name: str, options: Any) -> FileSystem:
 
 
 def _check_not_forked(path: str) -> None:
-    """obstore's threads do not survive a fork, and a request would wait for them for ever."""
+    """Refuses a forked process, where a request would wait for ever for obstore's lost threads."""
     global _obstore_process
     _obstore_process = _obstore_process or os.getpid()
     if _obstore_process != os.getpid():

@@ -1,4 +1,4 @@
-"""Reading remote files in few requests, which wait for their answers at the same time."""
+"""Reads remote files in few requests, which run concurrently."""
 
 import errno
 import functools
@@ -11,7 +11,7 @@ from typing import Any
 from beamfed.records.remote import system_of
 
 _FIRST_BYTES = 1 << 18  # most of a run's files are smaller, and so take one request
-_GAP_BYTES = 1 << 14  # reading past this much is cheaper than another request
+_GAP_BYTES = 1 << 14  # Ranges this close are read together, which is cheaper than another request.
 _RANGES_AT_ONCE = 64  # in the whole process
 
 
@@ -69,7 +69,7 @@ class RemoteReader(io.RawIOBase):
         return len(found)
 
     def _take(self, length: int) -> bytes:
-        """Stops at the end of the bytes that came with the first request."""
+        """Reads up to `length` bytes, from the cached start of the file or from the server."""
         length = min(length, self._about.size - self._position)
         if length <= 0:
             return b""

@@ -1,4 +1,4 @@
-"""Events that hold a scalar, a histogram or text, and the way back to scalars."""
+"""Builds the events that hold a scalar, a histogram or text, and reads scalars back."""
 
 import time
 
@@ -10,11 +10,15 @@ from beamfed.records.tensors import decode_tensor, encode_tensor
 
 
 def scalar(tag: str, value: float, step: int) -> Event:
+    """Returns an event that TensorBoard plots as one point of the series `tag`, at `step`."""
     return _event(step, Summary.Value(tag=tag, simple_value=float(value)))
 
 
 def histogram(tag: str, values: ArrayLike, step: int, bins: int = 30) -> Event:
-    """A histogram of the finite values. Any others are counted in the scalar `<tag>/non_finite`."""
+    """Returns an event with a histogram of the finite values, in up to `bins` equal buckets.
+
+    Any other values are counted in the scalar `<tag>/non_finite`.
+    """
     numbers = np.asarray(values, np.float64).ravel()
     finite = numbers[np.isfinite(numbers)]
     message = Histogram(num=finite.size, bucket_limit=[0.0], bucket=[0.0])
@@ -39,14 +43,17 @@ def histogram(tag: str, values: ArrayLike, step: int, bins: int = 30) -> Event:
 
 
 def text(tag: str, value: ArrayLike, step: int) -> Event:
-    """TensorBoard shows a string as Markdown, and a list or a list of lists as a table."""
+    """Returns an event with text.
+
+    TensorBoard shows a string as Markdown, and a list or a list of lists as a table.
+    """
     plugin = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
     tensor = encode_tensor(np.vectorize(str, [object])(np.array(value, object)))
     return _event(step, Summary.Value(tag=tag, tensor=tensor, metadata=plugin))
 
 
 def scalars_of(event: Event) -> dict[str, float]:
-    """An event's scalars by tag, whether written as simple values or as tensors."""
+    """Returns an event's scalars by tag, whether they were written as simple values or tensors."""
     found = {}
     for value in event.summary.value:
         if value.HasField("simple_value"):

@@ -1,4 +1,4 @@
-"""Arrays to and from the `Tensor` message. Text is held in object arrays of `str`."""
+"""Converts arrays to and from the `Tensor` message. Text is held in object arrays of `str`."""
 
 import hashlib
 import math
@@ -34,7 +34,7 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
 def canonical_dtype(dtype: Any) -> DType:
-    """One dtype for all of NumPy's kinds of text; Python's int and float are 32 bits wide."""
+    """Returns the standard dtype: `STRING` for any text, and 32 bits for int and float."""
     if dtype is int or dtype is float:
         return np.dtype(np.int32 if dtype is int else np.float32)
     found: DType = np.dtype(dtype)
@@ -46,7 +46,10 @@ def canonical_dtype(dtype: Any) -> DType:
 
 
 def storage_dtype(dtype: DType) -> DType:
-    """The dtype of arrays of this type. NumPy's fixed-width text would drop trailing zero bytes."""
+    """Returns the dtype that arrays of this type have in memory.
+
+    Text is held as objects, since NumPy's fixed-width text would drop trailing zero bytes.
+    """
     return np.dtype(object) if dtype == STRING else dtype
 
 
@@ -70,7 +73,7 @@ def encode_tensor(array: Array) -> pb.Tensor:
 
 
 def serialize_tensor(array: Array) -> bytes:
-    """The bytes of `encode_tensor(array)`, with one copy of the content where that makes three."""
+    """Returns the bytes of `encode_tensor(array)`, copying the content once and not three times."""
     if array.dtype == object or not array.size:
         return encode_tensor(array).SerializeToString()
     length = pb.TensorShape.Dim(size=array.nbytes).SerializeToString()[1:]  # as a varint
@@ -84,12 +87,12 @@ def _head(array: Array) -> pb.Tensor:
 
 
 def _content(array: Array) -> memoryview:
-    """The bytes in C order, copied only if they do not lie so."""
+    """Returns the array's bytes in C order, copying them only if the array is not contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def decode_tensor(message: pb.Tensor) -> Array:
-    """The result may be read-only."""
+    """Returns the message's array, which may be read-only."""
     dtype = dtype_from_code(message.dtype)
     shape = [dim.size for dim in message.tensor_shape.dim]
     try:
@@ -114,7 +117,7 @@ def _values(message: pb.Tensor, dtype: DType) -> Array:
 
 
 def sha256_of(arrays: Iterable[Array]) -> str:
-    """A digest of the arrays' dtypes, shapes and contents, in order."""
+    """Returns a digest of the arrays' dtypes, shapes and contents, in order."""
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(f"{dtype_code(array.dtype)}{list(array.shape)}".encode())

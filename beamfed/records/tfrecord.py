@@ -29,7 +29,7 @@ class DamagedFileError(InputError):
 
 
 def frame(payload: bytes) -> tuple[bytes, bytes, bytes]:
-    """A record in three pieces, so that a large payload is not copied."""
+    """Returns a record's header, payload and footer separately, to avoid copying the payload."""
     if len(payload) > MAX_RECORD_BYTES:
         raise InputError(f"A record of {len(payload):,} bytes is over the limit of 2 GiB.")
     header = _HEADER.pack(len(payload), _checksum(len(payload).to_bytes(8, "little")))
@@ -71,7 +71,7 @@ def read_stream(stream: IO[bytes], path: str) -> Iterator[bytes]:
 
 
 def split_records(block: bytes, path: str, offset: int) -> list[bytes]:
-    """The payloads in a block that was read from `offset` of a file."""
+    """Returns the payloads in a block of bytes that was read from `offset` of a file."""
     payloads = []
     at = 0
     while at < len(block):
@@ -103,7 +103,7 @@ def read_message(message_type: type[M], path: str) -> M:
 
 
 def is_header(start: bytes) -> bool:
-    """Whether these bytes begin a TFRecord."""
+    """Returns whether these bytes begin a TFRecord."""
     return len(start) >= _HEADER.size and _HEADER.unpack_from(start)[1] == _checksum(start[:8])
 
 
@@ -131,7 +131,7 @@ def _check_payload(payload: bytes, footer: bytes, path: str, offset: int) -> Non
 
 
 def _read_fully(stream: IO[bytes], length: int) -> bytes:
-    """Reads in steps: streams may return short, and a false length must not be allocated."""
+    """Reads in steps, since a stream may return too little, and a damaged length may be huge."""
     pieces = []
     while length and (piece := stream.read(min(length, _READ_STEP))):
         pieces.append(piece)

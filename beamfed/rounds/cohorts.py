@@ -1,7 +1,7 @@
-"""A round's clients, dealt into groups and read in blocks.
+"""Divides a round's clients into groups, and reads each group in blocks.
 
-The cohort and the plan fix the groups and blocks, never the number of workers, so the order of
-every sum is the same on each runner.
+The groups and blocks depend on the cohort and the plan, and never on the number of workers. So
+every sum is added in the same order on every runner.
 """
 
 import functools
@@ -29,12 +29,13 @@ from beamfed.records.tensors import Array, DType
 from beamfed.rounds.read_ahead import GROUPS_AHEAD, read_ahead
 
 _MOST_SORTED = 8192
-_CLIENTS_A_GROUP = 256  # beyond the usual groups; a group's sum is sequential, so it stays short
+# A large cohort gets more groups, to keep them near this size: a group is summed sequentially.
+_CLIENTS_A_GROUP = 256
 _READ_BYTES = 1 << 22
 
 
 class Grouping(NamedTuple):
-    """How many groups a cohort is dealt into."""
+    """The usual and the largest number of groups that a cohort is divided into."""
 
     most: int
     usual: int = 32
@@ -45,30 +46,35 @@ class Grouping(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
-    """Clients with their data: `leaves[k][i]` is leaf k of client i.
+    """Some clients with their data: `leaves[k][i]` is leaf k of client i.
 
-    If `stacked`, the clients are of one size and each leaf is an array [clients, rows, ...].
+    If `stacked` is set, the clients have equal numbers of rows, and each leaf is one array of shape
+    [clients, rows, ...].
     """
 
     ids: Sequence[str]
     leaves: Sequence[Any]
     stacked: bool
-    examples: int = 0  # this and the next are for Beam's counters, and known only for a store
+    # These two feed Beam's counters, and are known only for clients from a store.
+    examples: int = 0
     bytes_read: int = 0
 
 
 class Cohort(Protocol):
+    """The source of a round's clients."""
+
     @property
     def groups_ahead(self) -> int:
-        """For how many groups `blocks`, which may begin to read, is called before their turn."""
+        """How many groups to read ahead, by calling `blocks` before their turn to be computed."""
 
     def groups(self, scope: Scope, grouping: Grouping) -> list[Any]:
-        """At least one group, each a small value that may be shuffled."""
+        """Returns at least one group. Each is a small value, since Beam may shuffle it."""
 
     def blocks(self, group: Any) -> Iterator[Block]: ...
 
 
 def deal(members: Any, grouping: Grouping) -> list[Any]:
+    """Cuts the members into consecutive groups of nearly equal size."""
     count, groups = len(members), grouping.count(len(members))
     bounds = [count * i // groups for i in range(groups + 1)]
     return [members[start:stop] for start, stop in itertools.pairwise(bounds)]
@@ -93,13 +99,16 @@ class ListCohort:
 
 @dataclass(frozen=True)
 class StoreCohort:
+    """Clients that are sampled from a store in each round."""
+
     path: str
     fingerprint: str
     columns: tuple[tuple[str, DType], ...]
     population: Population
     sampler: Sampler
-    views: tuple[tuple[str, View], ...] = ()  # of the columns that are read by rule
-    # A process keeps what it has decoded under this name, so another run reads the files again.
+    views: tuple[tuple[str, View], ...] = ()  # for the columns that `data/by_rule.py` converts
+    # Part of the key under which a process caches decoded rows, so another run reads the files
+    # again.
     reading: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)
 
     @classmethod
@@ -112,9 +121,9 @@ class StoreCohort:
         offered: Sequence[str] | None = None,
         views: Mapping[str, View] | None = None,
     ) -> "StoreCohort":
-        """`data` is the type of one client's data, which names the columns that it takes.
+        """Returns a cohort that reads the columns named by `data`, the type of a client's rows.
 
-        A type with no names takes the `offered` columns, by default all, in order.
+        If the type has no names, it takes the `offered` columns in order, by default all of them.
         """
         own = {store.column(name).name: view for name, view in (views or {}).items()}
         columns = _columns_for(store, data, list(offered or store.columns), own)
@@ -124,7 +133,7 @@ class StoreCohort:
         members, reader = self.sampler(len(self.population), scope), self._reader()
         reader.begin_pass()
         if grouping.usual < len(members) <= _MOST_SORTED:
-            # Clients of one size then share a group, where they can be batched.
+            # Sorting puts clients of equal size in the same group, where they can be batched.
             members = np.asarray(members, np.int64)
             sizes = reader.sizes(self.population.positions(members))
             members = members[np.argsort(-sizes, kind="stable")]
@@ -137,12 +146,13 @@ class StoreCohort:
     def blocks(self, group: Array | range) -> Iterator[Block]:
         reads = self._reads(group)
         if self._reader().is_decoded:
-            # Reading several groups in a row is quicker than each between two computations.
+            # Read now rather than lazily: reading several groups in a row is quicker than
+            # alternating between reading and computing.
             return iter([block for blocks in reads for block in blocks])
         return itertools.chain.from_iterable(read_ahead(reads) if self.groups_ahead else reads)
 
     def _reads(self, group: Array | range) -> Iterator[Iterable[Block]]:
-        """The group's blocks, a few megabytes at a time."""
+        """Yields the group's blocks, a few megabytes at a time."""
         reader = self._reader()
         positions = self.population.positions(np.asarray(group, np.int64))
         by_size = sorted(zip(reader.sizes(positions).tolist(), positions.tolist(), strict=True))
@@ -150,7 +160,7 @@ class StoreCohort:
 
         def read(parts: list[tuple[Array, int]], length: int) -> Iterable[Block]:
             blocks = files.map_requests(self.path, lambda part: self._block(reader, *part), parts)
-            # A client that is larger by itself waits for its turn, so that few are in memory.
+            # A client that exceeds the limit by itself is not read ahead, to bound memory.
             return list(blocks) if self.groups_ahead and length <= _READ_BYTES else blocks
 
         parts, length = list[tuple[Array, int]](), 0
@@ -184,7 +194,7 @@ class StoreCohort:
 
 
 def offered_columns(data: Settings, store: Store) -> list[str]:
-    """The columns of a client's rows: the features, by default all, and the label."""
+    """Returns the columns that a computation may read: the features (by default all) and label."""
     if data.features:
         named = [*data.features, *label_columns(data)]
         return list(dict.fromkeys(store.column(name).name for name in named))
@@ -193,7 +203,7 @@ def offered_columns(data: Settings, store: Store) -> list[str]:
 
 
 def data_type(store: Store, names: Sequence[str] | None = None) -> SequenceType:
-    """The type of one client's rows: a sequence of dicts, with these columns or all."""
+    """Returns the type of one client's rows: a sequence of dicts with these columns, or all."""
     columns = map(store.column, store.columns if names is None else names)
     return SequenceType({column.name: TensorType(column.dtype, column.shape) for column in columns})
 
@@ -209,6 +219,8 @@ def _reader_of(path: str, fingerprint: str, names: tuple[str, ...], _: str) -> R
 def _columns_for(
     store: Store, data: Type, offered: list[str], views: Mapping[str, View]
 ) -> tuple[tuple[str, DType], ...]:
+    """Returns the name of each column that the type `data` takes, and the dtype that it wants."""
+
     def mismatch() -> str:
         found = data_type(store, offered)
         return f"The computation takes {data} at each client, and the data is {found}."
@@ -240,5 +252,6 @@ def _columns_for(
     return tuple(columns)
 
 
-# From one kind of number to another that means the same.
+# The allowed conversions, as pairs of NumPy's kinds: a boolean or an integer to any number, and a
+# float to a float.
 _CONVERSIONS = {source + target for source in "biu" for target in "iuf"} | {"ff"}

@@ -25,10 +25,17 @@ _Pieces = list[tuple[str, Any, Type]]
 
 
 class BeamContext(FederatedContext):
-    """An argument at the clients is a list, or a store or data set, all of whose clients take part.
+    """A context that runs each call of a computation on Beam.
 
-    Each exchange between the server and the clients is one pipeline. A computation with no
-    argument at the clients has none, and is evaluated in process.
+    An argument at the clients is a list, a store or a data set, and all of its clients take part.
+    Each exchange between the server and the clients is one pipeline. A computation with no argument
+    at the clients needs no pipeline, and is evaluated in process.
+
+    Args:
+        beam_flags: Beam's flags, such as `["--runner=FlinkRunner"]`.
+        seed: The seed of the computation's random numbers.
+        threads: The number of threads on each worker. By default, the DirectRunner uses every core,
+            and another runner's worker uses one.
     """
 
     def __init__(
@@ -37,6 +44,7 @@ class BeamContext(FederatedContext):
         self._runner, self._compute = Runner(beam_flags), Compute(seed, threads=threads)
 
     def invoke(self, comp: Computation, arg: Struct) -> Any:
+        """Calls `comp` with these arguments on Beam, and returns the result as Python values."""
         pieces = values.pieces(comp.bind(arg), comp.type_signature.parameter)
         if not any(values.holds_each_client(whole) for *_, whole in pieces):
             with scoped(Scope(self._compute.seed)):

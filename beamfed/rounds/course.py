@@ -1,4 +1,4 @@
-"""A run's course: what a job needs in order to take it round by round to its end, unwatched."""
+"""A run's course: everything that a job needs to take the run to its end without a driver."""
 
 import functools
 import math
@@ -24,6 +24,8 @@ _MOST_UNTIDIED_ROUNDS = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Course:
+    """A planned run, with the steps that begin a round, commit it and finish the run."""
+
     permit: Permit
     stages: tuple[Stage, ...]  # the round itself, and then any test, and any validation
     rounds: int
@@ -37,7 +39,7 @@ class Course:
 
     @property
     def modules(self) -> set[str]:
-        """The user's model is in the plan, so of their code the workers need only their own ops."""
+        """The modules that define the user's ops. The rest of the user's code is in the plan."""
         return {module for stage in self.stages for module in stage.modules}
 
     def sealed(self, for_other_processes: bool) -> bytes:
@@ -51,7 +53,7 @@ class Course:
         return found
 
     def enter(self, ticket: Ticket) -> Ticket:
-        """Begins a round. A runner may start a job again, and then passes over what is done."""
+        """Begins a round. If a restarted job committed it before, the ticket says to skip it."""
         self.permit.confirm_running()
         if self.stops_after(ticket.round - 1):
             return Ticket(ticket.round, ticket.course, is_committed=True, is_past_end=True)
@@ -59,11 +61,12 @@ class Course:
         return Ticket(ticket.round, ticket.course, is_committed)
 
     def stops_after(self, number: int) -> bool:
-        """Whether the run's patience ended with this round."""
+        """Returns whether the run stops early after this round, for lack of improvement."""
         choice = self.choice
         return bool(choice and choice.patience and choice.stops(self._standing(number)))
 
     def commit(self, ticket: Ticket) -> Commit:
+        """Writes the round's commit and events, and from time to time prunes old files."""
         directory, seconds, metrics = self.directory, time.time() - ticket.started, ticket.metrics
         if self.choice:
             standing = self.choice.after(self._standing(ticket.round - 1), ticket.round, metrics)
@@ -72,14 +75,14 @@ class Course:
         self.permit.check()
         if directory.history.append(commit):
             directory.events.update(commit, self.permit.check)
-        # A reader of a live run has a few seconds to open the state that it chose.
+        # Pruning lags by a few seconds, so that a reader of a live run can open the state it chose.
         interval = _rounds_between_tidying(seconds)
         if commit.round % interval == 0:
             self._tidy(commit.round - interval + 1)
         return commit
 
     def finish(self, number: int) -> None:
-        """Ends the run, whose last round is this one."""
+        """Ends the run after this round: prunes it, calls `on_finish` and records the status."""
         self.permit.check()
         self._tidy(number)
         (last,) = self.directory.history.read_span(range(number, number + 1))
@@ -91,7 +94,7 @@ class Course:
     def prune(self, latest: int) -> None:
         best = self._standing(latest).round
         if best and self.choice and self.choice.needs_client_states:
-            # Later rounds share files with the best one, so those stay too.
+            # The best round's clients' states are in files that pruning later rounds would delete.
             latest = min(latest, best + KEPT_STATES - 1)
         self.directory.prune_states(latest, best)
 
@@ -103,7 +106,7 @@ class Course:
             self.permit.check()
             raise InputError(
                 f"The commit of round {number} in {self.directory.file('history')} is lost, and "
-                "with it the best round so far. Restore the history to go on."
+                "it recorded the best round so far. Restore the history from a copy to go on."
             )
         return Standing.of(commit.metrics)
 
@@ -118,7 +121,7 @@ def course_of(ticket: Ticket) -> Course:
 
 
 def evaluated(numbers: range, every: int, last: int) -> tuple[bool, ...]:
-    """Which of these rounds are evaluated."""
+    """Returns, for each of these rounds, whether it is evaluated."""
     return tuple(bool(every) and (n % every == 0 or n == last) for n in numbers)
 
 
@@ -129,6 +132,6 @@ def _opened(sealed: bytes) -> Course:
 
 
 def _rounds_between_tidying(seconds_a_round: float) -> int:
-    """A power of two, so that rounds of unequal length still agree on when it is time."""
+    """Returns a power of two, so that rounds of unequal duration still agree on when to tidy."""
     rounds = min(_TIDY_SECONDS / max(seconds_a_round, 1e-3), _MOST_UNTIDIED_ROUNDS)
     return 1 << int(math.log2(max(rounds, 1)))

@@ -1,4 +1,4 @@
-"""A split computation, compiled: what each step of the pipeline computes. It knows no Beam."""
+"""The engine: a computation that is split and compiled for the steps of a round, without Beam."""
 
 import functools
 import itertools
@@ -25,11 +25,12 @@ from beamfed.rounds.reducing import Reducing, reduced_results
 from beamfed.rounds.sharing import Sharing
 from beamfed.rounds.tally import Totals, bytes_in
 
-TALLY_BYTES = 1 << 30  # the most that all groups' totals may take, should they arrive unmerged
+# The limit on the size of all groups' totals together, since they may arrive unmerged.
+TALLY_BYTES = 1 << 30
 _SMALL_TOTALS_BYTES = 1 << 20
 
 
-# The leaves of each of these clients' states, for a computation that takes them before their data.
+# Yields the leaves of each given client's state. A computation takes those before the data.
 StatesOf = Callable[[Sequence[str]], Iterator[Sequence[Any]]]
 
 
@@ -43,6 +44,8 @@ class Work(NamedTuple):
 
 
 class Engine:
+    """Runs the parts of a split computation: `prepare`, `work`, `merge` and `finish`."""
+
     def __init__(self, function: Function, backend: str = "numpy") -> None:
         self.split = split(function, keyed=True)
         self.server_arguments = len(self.split.prepare.parameters)
@@ -70,7 +73,10 @@ class Engine:
         self._reporters = [compile_function(a.report) for a in each]
 
     def grouping(self, work_units: int | None = None) -> Grouping:
-        """By default, work that can be batched goes in fewer groups, so that each fills a batch."""
+        """Returns how to group a cohort.
+
+        By default, work that can be batched gets fewer groups, so that each fills a batch.
+        """
         if work_units:
             return Grouping(work_units, work_units)
         size = bytes_in(self._zeros) + self.growth_a_client
@@ -91,6 +97,7 @@ class Engine:
         return sum(_bytes_of([each]) or 0 for each in sent)
 
     def prepare(self, arguments: Sequence[Any], scope: Scope) -> list[Any]:
+        """Returns the broadcast, which is computed from the server's arguments."""
         with scoped(scope):
             return self._prepare(*arguments)
 
@@ -102,8 +109,11 @@ class Engine:
         states_of: StatesOf | None = None,
         records: Sink | None = None,
     ) -> Work:
-        """What one group's clients give, in order. Their records go to `records`, or to a list."""
-        # The C kernels copy what is read-only by themselves, and without Python's lock.
+        """Runs one group's clients in order, and returns their totals and records.
+
+        The records are appended to `records` if it is given, and otherwise to a new list.
+        """
+        # The C kernels copy a read-only array themselves, without holding Python's lock.
         zeros = [
             zero if i in self._copied_natively else [np.array(leaf, order="C") for leaf in zero]
             for i, zero in enumerate(self._zeros)
@@ -128,6 +138,7 @@ class Engine:
         return _contiguous([m(*a, *b) for m, a, b in zip(self.mergers, left, right, strict=True)])
 
     def finish(self, arguments: Sequence[Any], totals: Totals, scope: Scope) -> list[Any]:
+        """Returns the server's results, from its arguments and the totals of the whole cohort."""
         with scoped(scope):
             reports = [
                 x
@@ -165,7 +176,10 @@ class Engine:
         broadcast: Sequence[Any],
         scope: Scope,
     ) -> bool:
-        """False if an op failed. Alone, each client then succeeds, or is named in the error."""
+        """Runs several clients as one batch, and returns False if an op failed.
+
+        The caller then runs them one at a time, so that an error can name its client.
+        """
         chosen: Any = slice(clients.start, clients.stop)
         ids = [*block.ids[chosen]]
         if padding := work.sizes.padded(len(clients)) - len(clients):
@@ -188,14 +202,14 @@ class Engine:
         return [total for i in self._reducing for total in done.totals[i]]
 
     def _store_reduced(self, done: Work, results: Sequence[Any]) -> list[Any]:
-        """Takes the new totals from the start of what `Reducing` gave, and returns the rest."""
+        """Stores the new totals from the results of `Reducing`, and returns the other results."""
         rest = iter(results)
         for i in self._reducing:
             done.totals[i] = list(itertools.islice(rest, len(done.totals[i])))
         return list(rest)
 
     def _add(self, done: Work, client: str, others: Sequence[Any]) -> None:
-        """Those of a client's results that `Reducing` leaves: other uploads, and its record."""
+        """Accumulates a client's uploads that `Reducing` does not handle, and keeps its record."""
         rest = iter(others)
         for i, accumulate in self._accumulators.items():
             share = itertools.islice(rest, self.split.aggregations[i].uploads)
@@ -211,12 +225,13 @@ class Engine:
 
 @dataclass(frozen=True)
 class EngineKey:
-    """Names an engine in the cache that all of a process's rounds share."""
+    """The key of an engine in the cache that all the rounds in a process share."""
 
     fingerprint: str
     backend: str
     extension_ops: tuple[OpDef, ...]  # unpickling them registers them on a worker
-    origin: str  # the run, since a fingerprint leaves out source lines and frozen weights
+    # Identifies the run, because a fingerprint leaves out source lines and frozen weights.
+    origin: str
     load: Callable[[], Computation] = field(compare=False)
     kernels: str = NUMPY_KERNELS
 
@@ -233,7 +248,7 @@ def cached_engine(key: EngineKey) -> Engine:
 
 
 def _bytes_of(leaves: Sequence[Type]) -> int | None:
-    """None unless all are tensors of a known size."""
+    """Returns the total size of these types, or None unless all are tensors of a known size."""
     tensors = [t for t in leaves if isinstance(t, TensorType) and t.size is not None]
     known = len(tensors) == len(leaves)
     return sum((t.size or 0) * t.dtype.itemsize for t in tensors) if known else None
@@ -248,7 +263,11 @@ def _read_only(leaf: Any) -> Any:
 
 
 def _contiguous(totals: Totals) -> Totals:
-    """An array's layout orders later sums, and must not depend on whether a runner copied it."""
+    """Returns the totals in C order.
+
+    An array's layout decides the order of later sums, so it must not depend on whether a runner
+    happened to copy the array.
+    """
     return [
         [x if isinstance(x, list) else np.asarray(x, order="C") for x in total] for total in totals
     ]

@@ -27,7 +27,7 @@ from beamfed.runs.directory import RunDirectory
 
 
 class RoundJobs:
-    """Runs a course's rounds, with one pipeline for each pattern of evaluated and plain ones."""
+    """Runs a course's rounds. A job is reused for rounds with the same pattern of evaluations."""
 
     def __init__(self, runner: Runner, course: Course, about: Mapping[str, Any]) -> None:
         self._runner, self._course, self._about = runner, course, about
@@ -62,8 +62,10 @@ def invoke(
 ) -> list[Any]:
     """Runs one computation over a cohort as a pipeline, and returns its leaves at the server.
 
-    `arguments` are the leaves that are not at the clients. `take_records` is given the results at
-    the clients, a group at a time. With `keeping`, the clients' states come before their data.
+    Args:
+        arguments: The leaves of the arguments that are not at the clients.
+        take_records: A function that receives the results at the clients, a group at a time.
+        keeping: The source of the clients' states, if the computation takes them before the data.
     """
     beam = import_beam()
     from beamfed.rounds.transforms import Aggregate
@@ -94,7 +96,7 @@ def job_for(
     modules: Collection[str] = (),
     name: str = "",
 ) -> Job:
-    """A job whose workers have this backend."""
+    """Returns a job whose workers have the packages that this backend needs."""
     if runner.is_direct:
         import_backend(backend)
     packages = ["numpy", "jax", "jaxlib"] if backend == "xla" else ["numpy"]
@@ -111,7 +113,10 @@ def import_backend(backend: str) -> None:
 
 @functools.cache
 def _process_with_jax() -> int:
-    """Imports JAX, which draws from NumPy's global generator as it is imported."""
+    """Imports JAX once, and returns the id of the process that did so.
+
+    The import draws from NumPy's global generator, so we restore the generator's state.
+    """
     state = np.random.get_state()
     import_extra("jax", "xla")
     np.random.set_state(state)
@@ -125,7 +130,7 @@ def _write_results(tally: Tally, stage: Stage) -> None:
 
 @contextlib.contextmanager
 def scratch_folder(runner: Runner) -> Iterator[str]:
-    """A folder that the runner's workers can reach: under `--temp_location`, if that is given."""
+    """Yields a temporary folder that workers can reach, under any `--temp_location`."""
     shared = None if runner.is_direct else runner.flag("temp_location")
     folder = (
         files.join(shared, f"beamfed-{uuid.uuid4().hex}")

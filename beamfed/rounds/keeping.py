@@ -1,4 +1,4 @@
-"""The states of a stage's clients: those that the run has kept, or else their first."""
+"""Supplies a stage with its clients' states."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -14,10 +14,13 @@ from beamfed.runs.directory import RunDirectory
 
 @dataclass(frozen=True)
 class Keeping:
+    """Reads each client's stored state, or computes the first state of a client that has none."""
+
     states: ClientStates
-    first: EngineKey  # of the computation that gives a new client's state
+    first: EngineKey  # the computation that gives a new client's state
     seed: int
-    fixed_round: int | None = None  # for a job that is no round of the run
+    # The round to read, for a job such as `evaluate` that is not itself a round of the run.
+    fixed_round: int | None = None
 
     @classmethod
     def of(cls, directory: RunDirectory, seed: int, fixed_round: int | None = None) -> "Keeping":
@@ -33,6 +36,7 @@ class Keeping:
         number = number if self.fixed_round is None else self.fixed_round
         for client, kept in zip(ids, self.states.read(number, ids), strict=True):
             if kept is None:
-                # As in round 0, so that it does not depend on when the client is first drawn.
+                # The scope is that of round 0, so that the first state does not depend on when the
+                # client is first sampled.
                 kept = cached_engine(self.first).finish([], [], Scope(self.seed).at(client))
             yield kept

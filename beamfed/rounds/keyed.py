@@ -20,7 +20,7 @@ class Record(NamedTuple):
 
 
 def write_records(folder: str, group: int, records: Sequence[Record]) -> None:
-    """The ids, as one tensor, and then each client's leaves."""
+    """Writes a group's file: the ids as one tensor, and then each client's leaves."""
     ids = np.array([record.client for record in records], object)
     leaves = (np.asarray(leaf) for record in records for leaf in record.leaves)
     path = files.join(folder, f"group-{group:06d}.tfrecord")
@@ -28,7 +28,7 @@ def write_records(folder: str, group: int, records: Sequence[Record]) -> None:
 
 
 def read_records(folder: str) -> Iterator[list[Record]]:
-    """The records of one group after another."""
+    """Yields the records in a folder, one group at a time."""
     for name in files.list_names(folder):
         if files.is_partial(name):
             continue
@@ -42,7 +42,7 @@ def read_records(folder: str) -> Iterator[list[Record]]:
 
 
 def drop_clients(folder: str, ids: Collection[str]) -> list[str]:
-    """Takes these clients' records out of the folder, and returns those that it had."""
+    """Removes these clients' records from the folder, and returns the ids that it found."""
     names, found = files.list_names(folder), []
     files.delete(files.join(folder, name) for name in names if files.is_partial(name))
     for name, records in zip(files.list_names(folder), read_records(folder), strict=True):

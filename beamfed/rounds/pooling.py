@@ -1,4 +1,4 @@
-"""A population's rows as those of one client, which is what pooling the data gives."""
+"""Pooled training: the rows of a whole population, presented as those of a single client."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ CLIENT = "pooled"
 
 @dataclass(frozen=True)
 class PooledCohort(StoreCohort):
-    """It reads the clients' own store, so it has exactly the rows that they would train on."""
+    """A cohort of one client, who has exactly the rows that the population would train on."""
 
     def groups(self, scope: Scope, grouping: Grouping) -> list[Array | range]:
         return [range(1)]

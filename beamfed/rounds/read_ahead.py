@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-GROUPS_AHEAD = 16  # whose reading has begun, beyond those that are being computed
+GROUPS_AHEAD = 16  # how many groups are read in advance of those that are being computed
 
 T = TypeVar("T")
 
 
 def read_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Begins to make the first item at once, and then stays one item ahead of the caller."""
+    """Starts on the first item at once, on another thread, and then stays one item ahead."""
 
     def follow(coming: Future[T | None]) -> Iterator[T]:
         while (item := coming.result()) is not None:

@@ -1,6 +1,7 @@
-"""A client's work and the sums, minima and maxima of its results, compiled as one function.
+"""Compiles a client's work and the sums, minima and maxima of its results as one function.
 
-So the totals grow in place, and on a device only they come back, not each client's update.
+The totals then grow in place. On a GPU only the totals leave the device, and not each client's
+update.
 """
 
 import functools
@@ -37,7 +38,7 @@ class Reduced(NamedTuple):
 
 
 def reduced_results(split: Split) -> dict[int, Reduced]:
-    """The results of `split.work` that are only reduced, by their numbers."""
+    """Returns the results of `split.work` that feed a sum, minimum or maximum, by position."""
     shares = zip(split.aggregations, split.shares(range(len(split.work.results))), strict=True)
     return {
         at: Reduced(aggregation.reducer, total)
@@ -48,10 +49,17 @@ def reduced_results(split: Split) -> dict[int, Reduced]:
 
 
 class Reducing:
-    """Each method takes the totals, and gives the new ones followed by the other results.
+    """A client's work, fused with the reductions of its results.
 
-    `work` takes `own` parameters of a client's, and then the broadcast. If it has `products`, it
-    is the function of a `Factored`.
+    `alone` and `together` take the totals, and return the new totals followed by the results that
+    are not reduced.
+
+    Args:
+        work: The client's function. It takes the client's own values, and then the broadcast.
+        own: The number of parameters of `work` that are the client's own.
+        reduced: The results that are reduced, by position.
+        backend: The backend that compiles the function.
+        products: `Factored.products`, if `work` is the function of a `Factored`.
     """
 
     def __init__(
@@ -65,7 +73,7 @@ class Reducing:
         self._work, self._own, self._reduced, self._backend = work, own, reduced, backend
         self._products, self.sizes = products or (), batch_sizes(backend)
         self._count = len(work.results) - (0 if products is None else 3 * len(products) + 1)
-        self._lock = threading.Lock()  # or each thread would compile its own copy
+        self._lock = threading.Lock()  # Without it, each thread would compile its own copy.
         self._compiled = functools.cache(self._compile)
         self._batched = functools.cache(self._batch)
 
@@ -75,9 +83,10 @@ class Reducing:
         return compiled(*totals, *arguments)
 
     def together(self, totals: Sequence[Any], clients: int, arguments: Sequence[Any]) -> list[Any]:
-        """The clients' own arguments are stacked, and so are their other results.
+        """Runs several clients at once. Their own arguments and unreduced results are stacked.
 
-        The stacks have `sizes.padded(clients)` clients, and those past `clients` add nothing.
+        The stacks are padded to `sizes.padded(clients)` entries. The padding adds nothing to the
+        totals.
         """
         fixed = self.sizes.padded(clients) if self.sizes.are_powers_of_two else None
         with self._lock:
@@ -85,7 +94,10 @@ class Reducing:
         return compiled(*totals, np.int32(clients), *arguments)
 
     def batch_size(self, rows: int) -> int:
-        """By the plan and the clients' size alone, since batching changes the last bits."""
+        """Returns how many clients with this many rows to run at once.
+
+        Batching changes the last bits, so the answer depends only on the plan and on `rows`.
+        """
         fixed, per_row = self._largest_arrays
         size = self.sizes.for_arrays_of(max(fixed, per_row * rows))
         return size if size > 1 and self.can_batch else 1
@@ -102,8 +114,9 @@ class Reducing:
 
     @functools.cached_property
     def _largest_arrays(self) -> tuple[int, int]:
-        """A client's largest array of a known size, and the largest row of any other, in bytes."""
-        own = (op for op in self._work.walk() if op.definition is not FROZEN)  # clients share those
+        """The bytes of a client's largest fixed-size array, and of the largest row of any other."""
+        # Frozen weights do not count, since all clients share them.
+        own = (op for op in self._work.walk() if op.definition is not FROZEN)
         sizes = [
             (t.size is not None, math.prod(d or 1 for d in t.shape or ()) * t.dtype.itemsize)
             for t in (tensor_within(value.type) for op in own for value in op.outputs)
@@ -144,7 +157,10 @@ def _over_clients(reducer: str, stack: Value, is_real: Value | None) -> Value:
 
 
 def _with_product(total: Value, left: Value, right: Value, kept: Value) -> Value:
-    """The rows of all clients' factors make one product. Those not kept may hold NaN."""
+    """Adds the product of all clients' factors to the total, as one matrix product.
+
+    Factors that are not `kept` may hold NaN, so they are replaced by zeros first.
+    """
     kept = ops.expand_dims(kept, (-2, -1))
     left, right = (ops.reshape(ops.where(kept, x, 0), (-1, x.shape[-1])) for x in (left, right))
     return ADD_PRODUCT(total, left, right, np.float32(1), transpose_a=True)

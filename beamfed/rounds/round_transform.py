@@ -21,12 +21,17 @@ from beamfed.runners.failures import located
 
 
 class RunRound(beam.PTransform):
-    """From a PCollection of (client id, data set) pairs to one of a single (state, output) pair.
+    """A Beam transform that runs one round over a PCollection of (client id, data set) pairs.
 
-    `state` is a value, or a PCollection of one. Every client takes part, and the input is in the
-    global window. The clients come in no fixed order, so float sums are exact here, and the `merge`
-    of a `federated_aggregate` must be commutative. `seed` and `number`, the round's, key the
-    random numbers.
+    Its output is a PCollection with a single (state, output) pair. Every client takes part, and the
+    input must be bounded and in the global window. Clients arrive in no fixed order, so float sums
+    are computed exactly, and the `merge` of a `federated_aggregate` must be commutative.
+
+    Args:
+        comp: The round, a federated computation from (state, data) to (state, output).
+        state: The server's state, as a value or as a PCollection of one value.
+        seed: The seed of the random numbers.
+        number: The round's number. Each number gives different random numbers.
     """
 
     def __init__(self, comp: Computation, state: Any, *, seed: int = 0, number: int = 1) -> None:
@@ -35,6 +40,7 @@ class RunRound(beam.PTransform):
         self._state = state
 
     def expand(self, clients: Any) -> Any:
+        """Applies the round to the clients. Beam calls this method."""
         if (
             not isinstance(clients.windowing.windowfn, beam.window.GlobalWindows)
             or not clients.is_bounded
@@ -53,7 +59,7 @@ class RunRound(beam.PTransform):
             | "ClientWork" >> beam.ParDo(_ClientWork(self._round), state)
             | "Aggregate" >> beam.CombineGlobally(_Merge(self._round)).without_defaults()
         )
-        # From an Impulse of its own, the server's step runs even when there are no clients.
+        # The server's step starts from its own Impulse, so that it runs even with no clients.
         return (
             clients.pipeline
             | "Server" >> beam.Impulse()
@@ -62,7 +68,7 @@ class RunRound(beam.PTransform):
 
 
 class _Round:
-    """What each step computes. Workers unpickle it, and compile it once."""
+    """The steps of the round. Each worker unpickles this object, and compiles the round once."""
 
     def __init__(self, comp: Computation, scope: Scope) -> None:
         self._comp, self._scope, self._types = comp, scope, round_types(comp)

@@ -18,10 +18,10 @@ _LABELS = ("Next", "Evaluate", "Validate")
 
 
 class Rounds(beam.PTransform):
-    """From the ticket of a first round to that of the round after the last.
+    """Runs consecutive rounds, from the first one's ticket to the ticket after the last.
 
-    There is a round for each of `evaluated`, and each is committed before the next begins. The
-    ticket carries all else, so the pipeline can be built before the run is planned.
+    There is one round for each entry of `evaluated`, and each is committed before the next begins.
+    Everything else comes with the ticket, so the pipeline can be built before the run is planned.
     """
 
     def __init__(

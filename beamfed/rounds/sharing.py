@@ -1,6 +1,7 @@
-"""Chooses for which matrices a client's work shares the server's weights.
+"""Chooses the matrices for which clients share the server's weights, instead of copying them.
 
-The choice changes the last bits, so it follows from the plan and the client's size alone.
+`backends/factoring.py` does the rewriting. The choice changes the last bits of the result, so it
+depends only on the plan and on the client's number of rows.
 """
 
 import functools
@@ -18,23 +19,27 @@ from beamfed.graph.types import SequenceType, Type, tensor_within
 from beamfed.records.tensors import STRING, Array
 from beamfed.rounds.reducing import Reduced, Reducing
 
-_LONG_TEXT = "a " * 500  # so that a model of characters shows that a row is many steps
+# The text is long so that the probe notices a model that takes a step for each character.
+_LONG_TEXT = "a " * 500
 
 
 class Sharing:
-    """It takes what `Reducing` takes, with the work simplified."""
+    """Builds the variants of a client's work that share weights.
+
+    The arguments are those of `Reducing`, and `work` must already be simplified.
+    """
 
     def __init__(
         self, work: Function, own: int, reduced: Mapping[int, Reduced], backend: str
     ) -> None:
         self._work, self._own, self._reduced, self._backend = work, own, reduced, backend
-        self._lock = threading.Lock()  # or each thread would compile its own copy
+        self._lock = threading.Lock()  # Without it, each thread would compile its own copy.
         self._matrices = looped_matrices(work)
         self._factored, self._growth = functools.cache(self._factor), functools.cache(self._probe)
         self._sharing = functools.cache(self._share)
 
     def for_clients_of(self, rows: int) -> Reducing | None:
-        """None if such clients gain nothing by sharing."""
+        """Returns the work for clients with this many rows, or None if sharing would not help."""
         wanted = {shape for shape in self._matrices if rows <= most_rows(shape)}
         with self._lock:
             if not (wanted and (growth := self._growth(frozenset(wanted)))):
@@ -51,7 +56,11 @@ class Sharing:
         return factored(self._work, wanted, summed) if wanted else None
 
     def _probe(self, wanted: frozenset[Shape]) -> int:
-        """The rows that one row of data adds to a factor, as with several epochs. 0 if unknown."""
+        """Returns how many rows a factor gains for each row of data, or 0 if that is unknown.
+
+        It finds out by running the work on one made-up row. Several epochs, for example, give
+        several rows.
+        """
         # A user's op may not expect to be run on made-up data.
         if extension_ops(self._work) or (found := self._factored(wanted)) is None:
             return 0

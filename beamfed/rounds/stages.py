@@ -28,18 +28,21 @@ from beamfed.runs.best import VALIDATION
 from beamfed.runs.directory import RunDirectory
 from beamfed.runs.permit import Permit
 
-# Sees a round's new state (None after an evaluation) and its metrics before either is written.
-# It gives the metrics to keep, or raises.
+# A function that checks a stage's new state and metrics before either is written. The state is None
+# after an evaluation. It returns the metrics to keep, or raises.
 Screen = Callable[[Sequence[Any] | None, Mapping[str, Any]], dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Ticket:
-    """The one element between stages. It names the round, so a retry cannot advance twice."""
+    """The single element that passes between stages.
+
+    It names its round, so a retried step cannot advance the run twice.
+    """
 
     round: int
     course: bytes = field(default=b"", repr=False)  # the run's `Course`, sealed
-    is_committed: bool = False  # by an earlier try, so there is nothing to do
+    is_committed: bool = False  # An earlier try committed the round, so there is nothing to do.
     started: float = field(default_factory=time.time)
     state_sha256: str = ""
     metrics: dict[str, Any] = field(default_factory=dict)
@@ -62,8 +65,8 @@ class Compute:
 class Stage:
     """One computation of a run's plan, over one cohort.
 
-    If it `advances`, it is a round: it reads the state before and writes the next. Otherwise it
-    reads the round's new state, and all of its result is metrics.
+    A stage that `advances` is the round itself: it reads the previous state and writes the next.
+    Any other stage reads the round's new state, and its whole result is metrics.
     """
 
     directory: RunDirectory
@@ -77,7 +80,8 @@ class Stage:
     permit: Permit | None = None  # none in a scratch folder
     is_private: bool = False
     keeping: Keeping | None = None  # if the computation takes the clients' states
-    validates: bool = False  # its cohort has the validation rows, and its metrics are named so
+    # Whether the cohort has the validation rows. Its `test/` metrics become `validation/` ones.
+    validates: bool = False
 
     @classmethod
     def of(
@@ -94,7 +98,7 @@ class Stage:
 
     @property
     def modules(self) -> set[str]:
-        """Those that define the user's own ops."""
+        """The modules that define the user's own ops."""
         keys = [self.engine_key, *([self.keeping.first] if self.keeping else [])]
         return {home_of(op) for key in keys for op in key.extension_ops}
 
@@ -103,7 +107,7 @@ class Stage:
         return self.engine.grouping(self.compute.work_units)
 
     def working(self, number: int, detail: str = "") -> contextlib.AbstractContextManager[None]:
-        """Around each step on a worker, so that an error says where it arose."""
+        """Returns a context for a step on a worker, which adds the round to any error's message."""
         place = f"Round {number}" if self.advances else f"Round {number}'s {self.name}"
         place = place + detail if number else ""
         return self.permit.working(place) if self.permit else reporting(place)
@@ -116,9 +120,9 @@ class Stage:
         return self.cohort.groups(self.scope(number), self.grouping)
 
     def broadcast(self, number: int) -> list[Any] | None:
-        """Each worker derives it from the state's file, which spares the runner a side input.
+        """Computes the broadcast from the state's file. Each worker does so, to avoid a side input.
 
-        It is None if the runner repeats a step of an old round, whose state is pruned by now.
+        Returns None if the runner repeats a step of an old round, whose state has been pruned.
         """
         try:
             state = self._state(number)
@@ -153,7 +157,7 @@ class Stage:
         return self.engine.finish(self._state(number), totals, self.scope(number))
 
     def finish(self, ticket: Ticket, tally: Tally) -> Ticket:
-        """The server's step, and the sink for its update."""
+        """Runs the server's step, writes any new state, and returns the ticket with the metrics."""
         self._check_store()
         leaves, output, state = self.results(ticket.round, tally.total()), self.result, None
         if self.advances:
@@ -183,10 +187,11 @@ class Stage:
             check_unchanged(self.cohort.path, self.cohort.fingerprint)
 
     def _reads(self, number: int) -> int:
+        """Returns the round whose state this stage reads in round `number`."""
         return number - 1 if self.advances else number
 
     def _state(self, number: int) -> list[Any]:
-        """Without the digest of the clients' states, which a run that has those stores last."""
+        """Returns the server's state, without any digest of the clients' states."""
         return _read_state(self.directory, self._reads(number))[: self.engine.server_arguments]
 
 
@@ -194,7 +199,10 @@ _last_read = threading.local()
 
 
 def _read_state(directory: RunDirectory, number: int) -> list[Any]:
-    """A round reads its state for the broadcast and for the server's step, and keeps it between."""
+    """Reads a state, with a cache that serves one repeated read on the same thread.
+
+    A round needs its state twice: for the broadcast, and for the server's step.
+    """
     path = directory.state_file(number)
     version = files.version(path)
     key, state = vars(_last_read).pop("state", (None, None))
@@ -206,9 +214,9 @@ def _read_state(directory: RunDirectory, number: int) -> list[Any]:
 
 
 def named_leaves(whole: Type, leaves: Sequence[Any]) -> dict[str, Any]:
-    """Plain Python values by their paths, such as `train/loss`."""
+    """Returns the leaves as plain Python values, by paths such as `train/loss`."""
     names = (name or "output" for name in leaf_paths(whole))
-    # The history has a round and seconds of its own.
+    # The history already uses the names `round` and `seconds`.
     names = (f"output/{name}" if name in ("round", "seconds") else name for name in names)
     return {name: np.asarray(leaf).tolist() for name, leaf in zip(names, leaves, strict=True)}
 
@@ -223,7 +231,7 @@ def leaf_paths(whole: Type, prefix: str = "") -> Iterator[str]:
 
 
 def _plain(whole: Type) -> Type:
-    """Without the user's container classes, which a worker may not be able to import."""
+    """Returns the type without the user's container classes, which workers may not have."""
     if isinstance(whole, StructType):
         return StructType([(name, _plain(member)) for name, member in whole.fields])
     return _plain(whole.member) if isinstance(whole, FederatedType) else whole

@@ -16,22 +16,23 @@ Merge = Callable[[Totals, Totals], Totals]
 class Tally:
     """The totals of some of a round's numbered groups.
 
-    Groups are the leaves of a fixed binary tree, and two nodes merge only as siblings, the left
-    one first. In order of number, a tally holds a logarithm of the groups; at worst, half.
+    The groups are the leaves of a fixed binary tree. Two nodes merge only if they are siblings, and
+    the left one is always the first operand. If n groups arrive in order, a tally holds about
+    log2(n) nodes at a time. In the worst order it holds n / 2.
     """
 
-    ticket: Any = None  # what the round hands on to the server, the same from every group
+    ticket: Any = None  # Passed on to the server's step. Every group has the same one.
     groups: int = 0
     nodes: dict[tuple[int, int], Totals] = field(default_factory=dict)  # by (level, index)
     packs: dict[int, Any] = field(default_factory=dict)  # where each group put its clients' states
 
     @classmethod
     def of(cls, ticket: Any, groups: int, index: int, totals: Totals) -> Self:
-        """The tally of one group. Absorbing lifts the node past levels where it has no sibling."""
+        """Returns the tally of one group, lifted past the levels where it has no sibling."""
         return cls().absorb(cls(ticket, groups, {(0, index): totals}), lambda left, right: left)
 
     def absorb(self, other: Self, merge: Merge) -> Self:
-        """Changes this tally, and no array of either."""
+        """Merges `other` into this tally and returns it. No array of either tally is modified."""
         self.ticket, self.groups = self.ticket or other.ticket, self.groups or other.groups
         self.packs |= other.packs
         for (level, index), totals in other.nodes.items():
@@ -57,7 +58,7 @@ class Tally:
 
 
 def bytes_in(value: Any) -> int:
-    """Of an array, or of lists of arrays to any depth, as an accumulator that grows is."""
+    """Returns the size of an array, or of nested lists of arrays such as a growing accumulator."""
     return sum(map(bytes_in, value)) if isinstance(value, list) else np.asarray(value).nbytes
 
 
@@ -66,7 +67,7 @@ class ExactSum:
     """A sum of float arrays with no rounding, for clients that come in no fixed order.
 
     Each value is cut into 30-bit digits on one fixed grid, and the digits are summed as integers,
-    which is exact for 2**33 terms. Only the places that occur are kept.
+    which is exact for up to 2**33 terms. Only the digit positions that occur are stored.
     """
 
     digits: dict[int, Array]

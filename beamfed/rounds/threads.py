@@ -1,4 +1,4 @@
-"""The threads that a worker computes on: a pool for groups of clients, and BLAS on one."""
+"""A worker's threads: a pool that computes groups of clients, and a limit of one for BLAS."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ _of_this_thread = threading.local()
 
 
 def thread_pool(threads: int) -> ThreadPoolExecutor:
-    """The calling thread's own, since one worker process may run several bundles at once."""
+    """Returns the calling thread's own pool, since a worker may run several bundles at once."""
     pools: dict[int, ThreadPoolExecutor] = vars(_of_this_thread).setdefault("pools", {})
     if threads not in pools:
         # Freeing one large block teaches glibc to keep blocks of that size, where it would
@@ -32,7 +32,11 @@ def thread_pool(threads: int) -> ThreadPoolExecutor:
 
 @functools.cache
 def _blas_libraries(set_for_each_thread: bool) -> Any:
-    """MKL and OpenMP builds of OpenBLAS keep a setting for each thread, and others just one."""
+    """Returns the loaded BLAS libraries whose number of threads is set per thread, or the others.
+
+    MKL and OpenMP builds of OpenBLAS have a setting for each thread. The others have one setting
+    for the process.
+    """
     blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
     openmp = blas.select(internal_api="openblas").select(threading_layer="openmp")
     own = {each["filepath"] for each in openmp.info() + blas.select(internal_api="mkl").info()}
@@ -41,7 +45,7 @@ def _blas_libraries(set_for_each_thread: bool) -> Any:
 
 
 class _BlasLimit:
-    """One limit for all blocks that overlap, where BLAS has one setting for the process."""
+    """Holds BLAS at one thread while any caller needs it, for libraries with one setting."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -51,7 +55,8 @@ class _BlasLimit:
     def hold(self) -> None:
         with self.lock:
             blas = _blas_libraries(set_for_each_thread=False)
-            # Asking is much quicker than setting. The host may have raised its number meanwhile.
+            # Reading the setting is much quicker than changing it. We read it every time, since the
+            # host program may have raised it meanwhile.
             if not self._holders or any(each.num_threads > 1 for each in blas.lib_controllers):
                 with _from_any_thread():
                     limit = blas.limit(limits=1)
@@ -68,7 +73,7 @@ class _BlasLimit:
 
 @contextlib.contextmanager
 def _from_any_thread() -> Iterator[None]:
-    """threadpoolctl obeys only the first thread that set a limit, unless told to forget it."""
+    """Lets this thread change the limit. threadpoolctl obeys only the first thread that did."""
     threadpoolctl.OpenBLASController.clear_controlling_thread(force=True)
     try:
         yield
@@ -81,9 +86,10 @@ _blas_limit = _BlasLimit()
 
 @contextlib.contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """Groups use the cores, and a product split over threads could round differently.
+    """Limits BLAS to one thread during the block.
 
-    The host program gets its own number of threads back when the last such block ends.
+    The groups of clients already use the cores, and a product that is split over threads could
+    round differently. The host program gets its own setting back when the last such block ends.
     """
     _blas_limit.hold()
     try:
@@ -95,7 +101,7 @@ def single_threaded_blas() -> Iterator[None]:
 
 
 def _forget_parents_threads() -> None:
-    """A forked child has none of its parent's threads, and would wait for them for ever."""
+    """Resets the pools in a forked child, which would wait for ever for its parent's threads."""
     vars(_of_this_thread).clear()
     _blas_limit.lock = threading.Lock()
 

@@ -22,7 +22,7 @@ from beamfed.rounds.tally import Tally
 from beamfed.rounds.threads import single_threaded_blas, thread_pool, usable_cores
 from beamfed.runners import handing
 
-COUNTERS = "beamfed"  # their namespace
+COUNTERS = "beamfed"  # the namespace of our Beam counters
 StageOf = Callable[[Ticket], Stage | None]
 _PILED_GROUPS = 8
 _Counts = collections.Counter[str]
@@ -37,7 +37,10 @@ class _Group:
 
 
 class _TallyCoder(beam.coders.Coder):
-    """Beam samples the sizes of elements, and would pickle a whole model for each sample."""
+    """A coder that reports a tally's size without encoding it.
+
+    Beam samples the sizes of elements, and would otherwise pickle a whole model for each sample.
+    """
 
     def encode(self, tally: Tally) -> bytes:
         return handing.token_for(tally) or pickle.dumps(tally, pickle.HIGHEST_PROTOCOL)
@@ -56,9 +59,9 @@ beam.coders.registry.register_coder(Tally, _TallyCoder)
 
 
 class Aggregate(beam.PTransform):
-    """From a ticket to the ticket with its cohort's totals.
+    """Samples a cohort for each ticket, runs its clients, and gives one `Tally` of their totals.
 
-    A ticket for which `stage_of` gives None passes through, with no totals.
+    If `stage_of` returns None for the ticket, the tally has only the ticket, and no totals.
     """
 
     def __init__(self, stage_of: StageOf, distributed: bool) -> None:
@@ -113,7 +116,7 @@ class _ClientWork(beam.DoFn):
         self._running.append(
             thread_pool(threads).submit(self._work, stage, group, blocks, broadcast)
         )
-        # Small totals can pile up, which spares this thread from waking for each.
+        # Small totals may wait in the queue, so that this thread need not wake for each one.
         self._piles_up = stage.engine.has_small_totals
         most = threads + max(stage.cohort.groups_ahead, _PILED_GROUPS if self._piles_up else 0)
         while len(self._running) > most or (self._running and self._running[0].done()):
@@ -159,7 +162,7 @@ def _counter(name: str) -> Any:
 
 
 def _until(abandoned: threading.Event, blocks: Iterable[Block]) -> Iterator[Block]:
-    """Raises once the bundle has failed, so that no group leaves only some of its records."""
+    """Yields blocks until the bundle fails. It then raises, so that no partial group is written."""
     for block in blocks:
         if abandoned.is_set():
             raise CancelledError

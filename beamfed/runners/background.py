@@ -1,8 +1,8 @@
-"""A detached job of the DirectRunner: a process in a session of its own.
+"""Runs a detached job of the DirectRunner as a background process, in its own session.
 
 The job has a folder in the temporary directory. The process holds a lock on the file `process`
-there for as long as it lives, so a reused process id is never mistaken for it. It leaves its
-outcome beside that file, and its output in `log`.
+there for as long as it lives, so another process that reuses its id is never mistaken for it. The
+process writes its output to `log`, and leaves a file named `done` or `failed`.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from beamfed.runners.host import allow_long_pipeline
 from beamfed.runners.reference import JobRef, JobState
 
 _BLAS_THREADS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-# The job comes by a pipe, since the flags and the pipeline may hold secrets.
+# The job is sent through a pipe, since the flags and the pipeline may hold secrets.
 _PROGRAM = """
 import pickle, sys
 sys.path[:], job = pickle.load(sys.stdin.buffer)
@@ -35,7 +35,7 @@ serve(*job)
 
 
 def start(pipeline: bytes, flags: Sequence[str], name: str) -> JobRef:
-    """Starts the pipeline, which is a serialized proto."""
+    """Starts a process that runs `pipeline`, a serialized proto, and returns a reference to it."""
     folder = Path(tempfile.mkdtemp(prefix=f"{name}-"))
     with (folder / "process").open("w") as held, (folder / "log").open("w") as log:
         fcntl.flock(held, fcntl.LOCK_EX)
@@ -61,6 +61,7 @@ def start(pipeline: bytes, flags: Sequence[str], name: str) -> JobRef:
 
 
 def serve(folder: str, pipeline: bytes, flags: Sequence[str]) -> None:
+    """Runs the job inside the background process, and records how it ended."""
     try:
         _run(pipeline, flags)
     except Exception as error:
@@ -89,6 +90,8 @@ def _run(pipeline: bytes, flags: Sequence[str]) -> None:
 
 
 class BackgroundJob:
+    """The `Tracker` for a background process on this machine."""
+
     def __init__(self, ref: JobRef) -> None:
         self._folder = Path(ref.endpoint)
         if ref.host != socket.gethostname() or self._folder.name != ref.id:
@@ -112,7 +115,7 @@ class BackgroundJob:
         if self._is_alive():
             (self._folder / "cancelled").touch()
             with contextlib.suppress(ProcessLookupError):
-                # Every write of a job is safe against a kill.
+                # SIGKILL is safe, because a job's writes are atomic.
                 os.killpg(int((self._folder / "process").read_text()), signal.SIGKILL)
         return True
 

@@ -1,7 +1,7 @@
-"""Where a bucket is and how to sign requests to it, as keyword arguments of obstore's stores.
+"""Finds a bucket's address and credentials, as keyword arguments for obstore's stores.
 
-Beam and the clouds' own libraries work these out, so Beam's flags, profiles and the environment
-mean what they mean in any other pipeline.
+We ask Beam and the clouds' own libraries for them, so that Beam's flags, profiles and the
+environment mean what they mean in any other pipeline.
 """
 
 import contextlib
@@ -14,8 +14,8 @@ from typing import Any
 
 from beamfed.errors import import_extra
 
-EXTRAS = {"s3": "aws", "gs": "gcp"}  # that a scheme needs
-# A change in any of these calls for new settings.
+EXTRAS = {"s3": "aws", "gs": "gcp"}  # the extra of beamfed that each scheme needs
+# If one of these environment variables changes, the settings are worked out again.
 VARIABLES = (
     *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_ACCESS_KEY_ID"),
     "STORAGE_EMULATOR_HOST",
@@ -70,7 +70,10 @@ def _boto_client(options: Any) -> Any:
 
 
 def _region_of(client: Any, bucket: str) -> str:
-    """Amazon serves a bucket from its own region only, and names that even in a refusal."""
+    """Returns the bucket's region, which is the only one that Amazon serves it from.
+
+    Amazon names the region in a header, even when it refuses the request.
+    """
     try:
         answer = client.head_bucket(Bucket=bucket)
     except client.exceptions.ClientError as error:
@@ -105,7 +108,8 @@ def cloud_storage_settings(options: Any) -> dict[str, Any]:
     return {
         "base_url": (emulator or f"https://storage.{domain}").rstrip("/"),
         "skip_signature": credentials is None,
-        # obstore signs a write even so, and with no provider it would ask the metadata server.
+        # obstore signs a write despite `skip_signature`, and without a provider it would ask the
+        # metadata server.
         "credential_provider": current_token,
         # Otherwise the service unpacks an object that is stored with gzip, and ignores the range.
         "client_options": {"default_headers": {"Accept-Encoding": "gzip"}},

@@ -1,6 +1,7 @@
-"""Dataflow's REST interface.
+"""Tracks a job through Dataflow's REST interface.
 
-Beam's own wait gives up at one 429 or 403 and says that the job failed, so we poll it ourselves.
+Beam's own wait gives up at the first 429 or 403 and reports a failed job, so we poll the job
+ourselves.
 """
 
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ _STATES: dict[str, JobState] = {
 
 
 def reference(job_id: str, given: dict[str, Any]) -> JobRef:
-    """An endpoint is recorded only if it takes no credentials.
+    """Returns a reference to the job, with the endpoint only if that needs no credentials.
 
     Otherwise, whoever can edit a run's files could choose where its readers send their tokens.
     """
@@ -37,6 +38,8 @@ def reference(job_id: str, given: dict[str, Any]) -> JobRef:
 
 
 class DataflowJob:
+    """The `Tracker` for a job on Dataflow."""
+
     def __init__(self, ref: JobRef, flags: Sequence[str]) -> None:
         with host_logging_kept():
             options = beam_options(flags)

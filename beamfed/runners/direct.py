@@ -23,6 +23,8 @@ _first_elements: dict[str, Any] = {}
 
 
 class ReusedPipeline:
+    """A pipeline that is built once, and then run in this process with different first elements."""
+
     def __init__(self, build: Callable[[Any], object], options: Any) -> None:
         self._token = uuid.uuid4().hex
         self._runner = _KeepingRunner()
@@ -46,7 +48,7 @@ class ReusedPipeline:
 
 
 def serialized(fill: Callable[[Any], object], options: Any) -> bytes:
-    """The proto of the pipeline that `fill` fills, for another process to run."""
+    """Returns the pipeline that `fill` builds as a serialized proto, for another process to run."""
     pipeline = beam.Pipeline(FnApiRunner(), options)
     fill(pipeline)
     proto = pipeline.to_runner_api(default_environment=EmbeddedPythonEnvironment.default())
@@ -54,7 +56,10 @@ def serialized(fill: Callable[[Any], object], options: Any) -> bytes:
 
 
 class _KeepingOptions(PipelineOptions):
-    """Each new view parses the flags again, and Beam asks for one at every transform."""
+    """Options that cache their views.
+
+    Beam asks for a view at every transform, and each new view parses the flags again.
+    """
 
     def view_as(self, cls: type) -> Any:
         views = self.__dict__.setdefault("_views", {})
@@ -64,14 +69,15 @@ class _KeepingOptions(PipelineOptions):
 
 
 class _KeepingRunner(FnApiRunner):
-    """Keeps a run's fused stages, and its worker with the DoFns set up, to run them again.
+    """A runner that keeps a pipeline's fused stages and its worker, to run the pipeline again.
 
-    Making those is most of a small job's time. Should Beam stop calling the hook, runs are merely
-    slower.
+    Making the stages and setting up the DoFns is most of a small job's time. We capture them in
+    `_execute_bundle`. If a later Beam stops calling that method, jobs are slower but still correct.
     """
 
     _worker: Any = None
-    _stages: tuple[tuple[Any, dict[str, Any]], ...] = ()  # each one's bundles, and first input
+    # For each stage: its bundle context, and the inputs of its first bundle.
+    _stages: tuple[tuple[Any, dict[str, Any]], ...] = ()
 
     @property
     def can_repeat(self) -> bool:
@@ -95,7 +101,8 @@ class _KeepingRunner(FnApiRunner):
 
     def _execute_bundle(self, context: Any, bundles: Any, given: Any, *args: Any) -> Any:
         workers = getattr(bundles, "worker_handlers", [])
-        # A worker reads side inputs from the run that made it, so it cannot serve them to another.
+        # A worker reads side inputs from the job that created it, so it cannot be reused if there
+        # are any.
         has_side_inputs = any(getattr(context, "side_input_descriptors_by_stage", {0: 1}).values())
         if [type(worker) for worker in workers] == [EmbeddedWorkerHandler] and not has_side_inputs:
             if self._worker is None:
@@ -113,7 +120,7 @@ class _KeepingRunner(FnApiRunner):
 
 
 def _stop_measuring(worker: Any) -> None:
-    """Nothing reads the metrics of these runs, and they cost more than a small round's work.
+    """Turns off the worker's metrics, which nothing reads and which cost more than a small round.
 
     Each bundle would start a thread that samples its time, and then wait for that thread to wake.
     """

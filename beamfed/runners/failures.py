@@ -1,7 +1,8 @@
-"""One message from a failed worker to the driver.
+"""Carries one clear message from a failed worker to the driver.
 
 Runners wrap a worker's exception in tracebacks of their own, or pass on only its text. So the
-message travels inside the text, in an envelope that survives any quoting.
+message travels inside that text, in an envelope: `beamfed-<kind>-<message in hex>-end`. The
+envelope survives any quoting.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ _KINDS: dict[str, type[Exception]] = {
 }
 _ENVELOPE = re.compile(rf"beamfed-({'|'.join(_KINDS)})-([0-9a-f]+)-end")
 _STACK_LINE = re.compile(r"\s|Traceback|During handling|The above exception|[\"'>)]*$")
-# Where Beam logs a worker's traceback before it raises the same error.
+# The loggers to which Beam writes a worker's traceback, before it raises the same error.
 _LOGGERS = ("", "apache_beam.runners.common", "apache_beam.runners.worker.sdk_worker")
 _LASTING = (
     FileNotFoundError,
@@ -39,7 +40,8 @@ _LASTING = (
     NotADirectoryError,
     PermissionError,
 )
-JAVA_STACK = "-Xss16m"  # Flink walks a job by recursion, and its usual stack fails at 200 rounds
+# Flink walks a job's graph by recursion, and Java's default stack overflows at 200 rounds.
+JAVA_STACK = "-Xss16m"
 _FULL_DISK = "Free some space, and run the same command again."
 
 
@@ -51,14 +53,14 @@ def located(where: str = "") -> Iterator[None]:
     except Exception as error:
         if _ENVELOPE.search(str(error)):
             raise
-        usual = RunnerError if _may_pass(error) else JobError
+        usual = RunnerError if _is_transient(error) else JobError
         kind = next((kind for kind in _KINDS.values() if isinstance(error, kind)), usual)
         raise kind(": ".join(filter(None, [where, describe(error)]))) from error
 
 
 @contextlib.contextmanager
 def reporting(where: str = "") -> Iterator[None]:
-    """`located`, for a pipeline of our own, whose driver opens the envelope."""
+    """Does as `located`, and puts the message in an envelope for beamfed's driver to open."""
     try:
         with located(where):
             yield
@@ -70,14 +72,15 @@ def reporting(where: str = "") -> Iterator[None]:
         raise RuntimeError(f"{error} [beamfed-{name}-{sealed}-end]") from error
 
 
-def _may_pass(error: Exception) -> bool:
-    """Whether it is a failure of input or output, such as a lost connection, that may not recur."""
+def _is_transient(error: Exception) -> bool:
+    """Returns whether this is an I/O error that a retry may avoid, such as a lost connection."""
     if not isinstance(error, OSError) or isinstance(error, _LASTING):
         return False
     return error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENAMETOOLONG)
 
 
 def describe(error: BaseException) -> str:
+    """Returns the error as a message for a user, without Python's error number."""
     if not isinstance(error, OSError) or not error.strerror:
         return str(error) or type(error).__name__
     cause = ": ".join(str(part) for part in (error.filename, error.strerror.rstrip(".")) if part)
@@ -85,10 +88,13 @@ def describe(error: BaseException) -> str:
 
 
 def explain(error: Exception, on_runner: bool = False) -> BaseException:
-    """The driver's error for a pipeline that failed with this one, here or after submission."""
+    """Returns the error that the driver should raise for a pipeline that failed with `error`.
+
+    `on_runner` says that the job had reached a runner, where another try may succeed.
+    """
     text = str(error)
     if text.startswith("KeyboardInterrupt"):
-        return KeyboardInterrupt()  # Beam took it for a failure of the running step
+        return KeyboardInterrupt()  # Beam treated Ctrl-C as a failure of the running step.
     if found := _ENVELOPE.search(text):
         return _KINDS[found[1]](bytes.fromhex(found[2]).decode())
     if isinstance(error, GateError | InputError | JobError):
@@ -100,7 +106,7 @@ def explain(error: Exception, on_runner: bool = False) -> BaseException:
             "The job has too many rounds for the job server's stack. Give a lower "
             f"`rounds_per_job`, such as 10, or start a server in Java with {JAVA_STACK}."
         )
-    if callable(details := getattr(error, "details", None)):  # gRPC's
+    if callable(details := getattr(error, "details", None)):  # an error from gRPC
         return RunnerError(
             f"The job server was lost or refused the job: {details()}. "
             "Check it, and run the same command again."
@@ -114,7 +120,7 @@ def explain(error: Exception, on_runner: bool = False) -> BaseException:
 
 @contextlib.contextmanager
 def told_once() -> Iterator[None]:
-    """Keeps the errors that the driver will raise out of its log."""
+    """Keeps Beam from logging the errors that the driver is about to raise anyway."""
 
     def is_news(record: logging.LogRecord) -> bool:
         if record.levelno < logging.ERROR:

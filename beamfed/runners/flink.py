@@ -1,7 +1,7 @@
-"""Flink's REST interface.
+"""Tracks a job through Flink's REST interface.
 
-Beam's job server reports a job as cancelled while Flink runs it on, and forgets it when it exits.
-So we ask Flink itself wherever its address is known.
+Beam's job server reports a job as cancelled while Flink is still running it, and forgets the job
+when the server exits. So we ask Flink itself whenever we know its address.
 """
 
 import argparse
@@ -23,7 +23,7 @@ _STATES: dict[str, JobState] = {
 
 
 def rest_address(master: str | None) -> str:
-    """The URL for the value of `--flink_master`. It is empty if Flink is not a cluster."""
+    """Returns the URL for a value of `--flink_master`, or "" if that names no cluster."""
     master = (master or "").strip().rstrip("/")
     if not master or master in ("[auto]", "[local]", "[collection]"):
         return ""
@@ -41,6 +41,8 @@ def jobs_named(address: str, name: str) -> set[str]:
 
 
 class FlinkJob:
+    """The `Tracker` for a job on a Flink cluster."""
+
     def __init__(self, ref: JobRef, flags: Sequence[str]) -> None:
         parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False, exit_on_error=False)
         parser.add_argument("--flink_master")

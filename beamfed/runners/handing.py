@@ -1,4 +1,4 @@
-"""Hands a large value from one stage to the next in memory, where both run on this thread."""
+"""Passes a large value between two Beam stages on one thread, without serializing it."""
 
 import contextlib
 import contextvars
@@ -18,7 +18,10 @@ def within_this_thread() -> Iterator[None]:
 
 
 def token_for(value: Any) -> bytes | None:
-    """What a coder may write in the value's place. None outside `within_this_thread`."""
+    """Returns a token for a coder to write in the value's place.
+
+    It returns None outside `within_this_thread`.
+    """
     if (handed := _handed.get(None)) is None:
         return None
     token = b"handed %d" % id(value)
@@ -27,5 +30,5 @@ def token_for(value: Any) -> bytes | None:
 
 
 def take(encoded: bytes) -> Any:
-    """The value behind a token, or None for any other bytes."""
+    """Returns the value that a token stands for, or None if these bytes are not a token."""
     return _handed.get({}).pop(encoded, None) if encoded.startswith(b"handed ") else None

@@ -1,7 +1,7 @@
-"""Keeps Beam from changing the program that calls beamfed, and lets that program fork.
+"""Keeps Beam from changing the host program, which calls beamfed, and lets that program fork.
 
-Beam gets a generator of its own in place of the `random` module. Saving and restoring the module's
-state instead would repeat whatever the host's other threads had drawn meanwhile.
+We give Beam its own generator in place of the `random` module. If we saved and restored the
+module's state instead, the host's other threads would draw the same numbers twice.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ def adapt_beam() -> None:
 
 @contextlib.contextmanager
 def own_shuffle_keys() -> Iterator[None]:
-    """Meanwhile a `Reshuffle` that is pickled into a job takes a generator with it."""
+    """Makes any `Reshuffle` that is pickled during the block use a generator of its own."""
     util.random = random.Random()
     try:
         yield
@@ -40,7 +40,10 @@ def own_shuffle_keys() -> Iterator[None]:
 
 @contextlib.contextmanager
 def interrupt_handler_kept() -> Iterator[None]:
-    """Beam replaces the handler when it starts a job server, which it also stops at exit."""
+    """Restores the handler of SIGINT, which Beam replaces when it starts a job server.
+
+    Beam's handler is not needed, since Beam also stops the server at exit.
+    """
     handler = signal.getsignal(signal.SIGINT)
     try:
         yield
@@ -50,9 +53,10 @@ def interrupt_handler_kept() -> Iterator[None]:
 
 
 def allow_long_pipeline(shuffles: int) -> None:
-    """Beam's local runner follows a chain of steps by recursion, once the pipeline is built.
+    """Raises Python's recursion limit if a chain of this many shuffles would exceed it.
 
-    So Python's limit is raised for good, though only for a chain that would not fit.
+    Beam's local runner follows the chain by recursion after the pipeline is built, so the limit is
+    never lowered again.
     """
     needed = _FRAMES_A_SHUFFLE * shuffles + _OTHER_FRAMES
     sys.setrecursionlimit(max(sys.getrecursionlimit(), needed))

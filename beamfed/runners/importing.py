@@ -1,4 +1,4 @@
-"""Importing Beam: late, quickly, and with no socket and no change to the host program's logging."""
+"""Imports Beam late and quickly, without opening a socket or changing the host's logging."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ def host_logging_kept() -> Iterator[None]:
 
 
 def import_beam() -> Any:
-    """Beam takes a second or two to import and logs as it does, so it is imported late."""
+    """Returns `apache_beam`. We import it late, since that takes a second or two and logs."""
     if "apache_beam" not in sys.modules:
         with host_logging_kept(), importing_quickly():
             _import_urllib3()
@@ -37,9 +37,10 @@ def import_beam() -> Any:
 
 @functools.cache
 def _survive_notebook() -> None:
-    """Under IPython, each step of a pipeline imports Beam's interactive tools to get a label.
+    """Turns off Beam's notebook labels if Beam's interactive tools cannot be imported.
 
-    That import fails with pandas 3, and with no pandas. Then the steps keep their plain labels.
+    Under IPython, each step of a pipeline imports those tools to get a label. The import fails with
+    pandas 3, and without pandas. The steps then keep their plain labels.
     """
     pipeline = importlib.import_module("apache_beam.pipeline")
     if not pipeline.is_in_ipython():
@@ -52,21 +53,21 @@ def _survive_notebook() -> None:
 
 
 def own_process() -> None:
-    """Says that this process is beamfed's command line, and no host program's."""
+    """Declares that this process is beamfed's command line, and not a user's program."""
     global _is_own_process
     _is_own_process = True
 
 
 @contextlib.contextmanager
 def importing_quickly() -> Iterator[None]:
-    """Modules make many objects and no garbage, so the collector is off meanwhile.
+    """Pauses the garbage collector, since imports make many objects and no garbage.
 
-    In a process of our own, later collections pass over them too.
+    In beamfed's own process the objects are also frozen, so that later collections skip them.
     """
     was_enabled = gc.isenabled()
     gc.disable()
     if _is_own_process:
-        gc.collect()  # or garbage that is there already would be kept for good
+        gc.collect()  # Otherwise, existing garbage would be frozen and never freed.
     try:
         yield
     finally:
@@ -77,7 +78,7 @@ def importing_quickly() -> Iterator[None]:
 
 
 def _import_urllib3() -> None:
-    """Beam imports it, and it would bind a socket to see whether IPv6 works."""
+    """Imports urllib3 before Beam does, without the socket that it binds to test for IPv6."""
     if "urllib3" not in sys.modules:
         supported, socket.has_ipv6 = socket.has_ipv6, False
         try:

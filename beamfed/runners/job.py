@@ -1,4 +1,4 @@
-"""A pipeline on a runner: run and waited for, or detached."""
+"""A Beam job, which can be run and waited for, or detached."""
 
 import contextlib
 import logging
@@ -25,10 +25,16 @@ _log = logging.getLogger(__name__)
 class Job:
     """A pipeline that may be run many times.
 
-    `build` gets a PCollection of one element, the one given to `run`, and applies its transforms
-    to it. Results leave through files. Worker code inside `reporting` fails with one message.
-    Workers get beamfed, the driver's versions of `packages`, and the code of `modules`. The runner
-    lists the job under a name that is made from `name`, which may be a run's path.
+    Its results leave through files. If worker code fails inside `reporting`, the driver raises one
+    clear message.
+
+    Args:
+        runner: Where the job runs.
+        build: A function that applies the job's transforms to a PCollection of one element, which
+            is the element given to `run`.
+        packages: The distributions that workers install beside beamfed, at the driver's versions.
+        modules: The modules whose code is pickled into the job.
+        name: Text, such as a run's path, from which the job's name on the runner is made.
     """
 
     def __init__(
@@ -44,7 +50,7 @@ class Job:
         self._reused: Any = None
 
     def run(self, element: Any = None, watch: Watch | None = None) -> None:
-        """Waits for the job. If it raises a `RunnerError`, another try may succeed."""
+        """Runs the job and waits for it. After a `RunnerError`, another try may succeed."""
         watch = watch or Watch()
         with _using_beam():
             if self._runner.is_direct:
@@ -64,10 +70,11 @@ class Job:
             return ref
 
     def write_template(self, element: Any, location: str) -> None:
-        """Stages the job's files, and writes its description there for Dataflow to start it."""
+        """Stages the job's files, and writes a Dataflow template for it to `location`."""
         flag = f"--template_location={location}"
         with _using_beam(), self._submitted(element, detached=True, more_flags=[flag]) as job:
-            job.follow(Watch(), _JOB_STALL_SECONDS)  # which returns, since nothing is submitted
+            # This returns once the template is written, since no job is submitted.
+            job.follow(Watch(), _JOB_STALL_SECONDS)
 
     def _run_here(self, element: Any, watch: Watch) -> None:
         from beamfed.runners.direct import ReusedPipeline
@@ -122,7 +129,7 @@ class Job:
 
 
 def job_name(run: str) -> str:
-    """A new name that every runner takes. Dataflow allows 63 lowercase letters, digits and "-"."""
+    """Returns a unique name for a job. Dataflow allows 63 lowercase letters, digits and hyphens."""
     last_two = "-".join(run.rpartition("://")[2].rstrip("/").split("/")[-2:])
     words = re.sub("[^a-z0-9]+", "-", last_two.lower())[-46:].strip("-")
     return "-".join(filter(None, ["beamfed", words, uuid.uuid4().hex[:8]]))

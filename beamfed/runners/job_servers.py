@@ -1,4 +1,4 @@
-"""A job on one of Beam's job servers, asked about through Beam's job API."""
+"""Tracks a job on one of Beam's job servers, through Beam's job API."""
 
 import contextlib
 import re
@@ -26,7 +26,11 @@ def reference(job_id: str, name: str, endpoint: str) -> JobRef:
 
 
 class ServedJob:
-    """Only Prism stops a job that it calls cancelled. The other servers just stop following it."""
+    """The `Tracker` for a job on a job server.
+
+    Only Prism really stops a job that it reports as cancelled. The other servers just stop
+    following the job, so for them that state is "unknown".
+    """
 
     def __init__(self, ref: JobRef) -> None:
         import_beam()
@@ -68,7 +72,7 @@ class ServedJob:
             yield service
 
     def _check_name(self, service: Any) -> None:
-        """A Prism that was restarted gives the same ids to other jobs."""
+        """Checks that the id still names our job. A restarted Prism reuses its ids."""
         jobs = service.GetJobs(self._api.GetJobsRequest(), timeout=REQUEST_SECONDS).job_info
         options = {job.job_id: job.pipeline_options for job in jobs}[self._ref.id]
         if options["beam:option:job_name:v1"] != self._ref.name:

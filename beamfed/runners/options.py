@@ -1,4 +1,4 @@
-"""Beam's flags, checked. Beam itself only warns of one that it does not know."""
+"""Parses and checks Beam's flags. Beam itself only warns about an unknown flag."""
 
 import argparse
 import difflib
@@ -18,7 +18,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def split_stall_timeout(flags: Sequence[str]) -> tuple[float | None, list[str]]:
-    """The seconds given with `--stall_timeout`, and the other flags."""
+    """Returns the seconds given with `--stall_timeout`, and the other flags."""
     if isinstance(flags, str):
         raise InputError(f"Give Beam's flags as a list, such as {flags.split()}.")
     parser = _Parser(allow_abbrev=False, add_help=False)
@@ -30,9 +30,10 @@ def split_stall_timeout(flags: Sequence[str]) -> tuple[float | None, list[str]]:
 
 
 def parse_flags(flags: Sequence[str], other_known: Iterable[str] = ()) -> Any:
-    """`PipelineOptions` of these flags alone. A misspelt flag may resemble `other_known` too.
+    """Returns `PipelineOptions` for these flags alone, and refuses unknown flags.
 
-    From here on, remote files are reached as the flags say (`--s3_endpoint_url`, say).
+    `other_known` lists further flags to suggest for a misspelt one. From this call on, remote files
+    are reached as the flags say, for example at `--s3_endpoint_url`.
     """
     beam, flags = import_beam(), split_stall_timeout(flags)[1]
     options_type = beam.options.pipeline_options.PipelineOptions
@@ -41,7 +42,8 @@ def parse_flags(flags: Sequence[str], other_known: Iterable[str] = ()) -> Any:
         found, unknown = parser.parse_known_args(flags)
         known = [*other_known, *parser._option_string_actions, STALL_FLAG]
         if re.search("flink|spark|portable", found.runner or "", re.IGNORECASE):
-            # Their job servers have flags of their own, which `check_server_flags` settles.
+            # These job servers have flags of their own, so only near misses are refused here.
+            # `check_server_flags` checks the rest.
             unknown = [w for w in _names(unknown) if difflib.get_close_matches(w, known, 1, 0.9)]
         _refuse(unknown, known)
         beam.io.filesystems.FileSystems.set_options(options_type(flags))
@@ -49,15 +51,15 @@ def parse_flags(flags: Sequence[str], other_known: Iterable[str] = ()) -> Any:
 
 
 def beam_options(flags: Sequence[str]) -> Any:
-    """`PipelineOptions` of these flags, with no check and no effect on remote files."""
+    """Returns `PipelineOptions` for these flags, with no check and no effect on remote files."""
     options_type = import_beam().options.pipeline_options.PipelineOptions
     return options_type(split_stall_timeout(flags)[1])
 
 
 def file_system_options() -> Any:
-    """The options by which Beam reaches remote files here: those of the flags, or a worker's."""
+    """Returns the options by which Beam reaches remote files: the flags', or else the worker's."""
     beam = import_beam()
-    # Beam has a setter for the first, and no getter.
+    # Beam has `set_options` for this attribute, but no getter.
     given = beam.io.filesystems.FileSystems._pipeline_options
     return given or beam.options.value_provider.RuntimeValueProvider.runtime_options
 
@@ -71,7 +73,7 @@ def check_server_flags(options: Any, server_flags: Callable[[], Iterable[str]]) 
 
 
 def add_default_flag(options: Any, flag: str) -> None:
-    """For a flag that only the job server knows. It comes first, so the user's own overrides it."""
+    """Adds a flag that only the job server knows. The user's own flag overrides it."""
     options._flags.insert(0, flag)
 
 
@@ -84,7 +86,7 @@ def _refuse(unknown: Sequence[str], known: Iterable[str]) -> None:
         name = unknown[0].split("=")[0]
         kind = "flag" if name.startswith("-") else "argument"
         known = list(known)
-        # Such as --client-lr for --lr.
+        # Suggest flags that end with the unknown one, such as --client-lr for --lr.
         longer = [flag for flag in known if flag.endswith("-" + name.lstrip("-"))]
         hint = f" Did you mean {' or '.join(longer)}?" if longer else suggest(name, known)
         raise InputError(f"Unknown {kind} {name}.{hint}")

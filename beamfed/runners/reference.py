@@ -1,4 +1,4 @@
-"""What names a submitted job, and what can be asked about it."""
+"""The reference to a submitted job, and the interface for asking a runner about it."""
 
 import dataclasses
 import threading
@@ -37,19 +37,19 @@ class JobRef:
 
 
 class Tracker(Protocol):
-    """One kind of runner, asked about one job. Each method may raise if it cannot be reached."""
+    """Asks one kind of runner about one job. Any method may raise if the runner is unreachable."""
 
     def state(self) -> JobState: ...
 
     def failure(self) -> str:
-        """The text of the error that ended the job, if the runner still has it."""
+        """Returns the text of the error that ended the job, if the runner still has it."""
 
     def ask_to_stop(self) -> bool:
-        """Returns whether `state` will show when the job has really stopped."""
+        """Asks the runner to cancel the job. Returns whether `state` will show the stop."""
 
 
 def in_background(call: Callable[[], _Result]) -> Future[_Result]:
-    """Runs a call that may block without limit, on a thread that can be left behind."""
+    """Runs a call that may block for ever on a daemon thread, which the caller can abandon."""
     outcome: Future[_Result] = Future()
 
     def work() -> None:

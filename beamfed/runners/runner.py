@@ -1,4 +1,4 @@
-"""Where pipelines run. Without flags, Beam is imported only when one does."""
+"""The choice of runner. If there are no flags, Beam is not imported until a pipeline runs."""
 
 import functools
 import importlib.util
@@ -22,7 +22,7 @@ class Runner:
 
     def __init__(self, flags: Sequence[str] = ()) -> None:
         self.stall_seconds, self.flags = split_stall_timeout(flags)
-        # Those that the workers need. Any file may turn out to hold sound.
+        # The extras of beamfed that the workers need. Any input file may turn out to hold sound.
         self.extras = {"audio"} if importlib.util.find_spec("soundfile") else set()
         with host_logging_kept():
             self._given: dict[str, Any] = self.options.get_all_options() if self.flags else {}
@@ -61,7 +61,7 @@ class Runner:
         return self.flag("parallelism") if self.flag("parallelism") > 0 else None
 
     def check_paths(self, *paths: str) -> None:
-        """Refuses paths that this runner's workers cannot reach, and notes what the rest need."""
+        """Refuses paths that workers cannot reach, and records the extras that the paths need."""
         for scheme, extra in EXTRAS.items():
             if any(path.startswith(f"{scheme}://") for path in paths):
                 self.extras.add(extra)
@@ -105,7 +105,7 @@ class Runner:
 
     @functools.cached_property
     def engine(self) -> Any:
-        """Beam's runner. Its `DirectRunner` would try to download Prism."""
+        """Beam's own runner object. We avoid its `DirectRunner`, which tries to download Prism."""
         if self.name in _LOCAL:
             from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 

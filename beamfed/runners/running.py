@@ -1,4 +1,4 @@
-"""A job from its submission to its end: followed, left to itself, or cancelled."""
+"""A job from its submission to its end, which the driver follows, detaches from or cancels."""
 
 import contextlib
 import logging
@@ -29,17 +29,18 @@ _log = logging.getLogger(__name__)
 
 
 class RunningJob:
-    """Submits the pipeline. Beam's calls block without limit, so each has a thread."""
+    """Submits a pipeline and tracks it. Beam's calls may block for ever, so each has a thread."""
 
     def __init__(self, pipeline: Any, given: dict[str, Any], flags: Sequence[str]) -> None:
-        """`given` has the values of the pipeline's options, and `flags` the user's own words."""
+        """Submits the job. `given` has the values of its options, and `flags` the user's flags."""
         self._given, self._flags = given, flags
         self._is_dataflow = isinstance(pipeline.runner, DataflowRunner)
         self._has_server = isinstance(pipeline.runner, PortableRunner)
         self._flink = flink.rest_address(given["flink_master"]) if self._has_server else ""
         self._namesakes = self._flink_jobs()
         self._submitted = in_background(lambda: pipeline.run(test_runner_api=False))
-        self._finished: Future[Any] = Future()  # Dataflow's job is only polled
+        # On Dataflow this never completes, since we poll the job instead.
+        self._finished: Future[Any] = Future()
         if not self._is_dataflow:
             self._finished = in_background(self._wait_until_finish)
         self._ref = in_background(self._identify)
@@ -59,7 +60,7 @@ class RunningJob:
         return ref
 
     def follow(self, watch: Watch, stall_seconds: float) -> None:
-        """Returns when the job is done. A runner that does not answer is asked again."""
+        """Waits until the job is done. If the runner does not answer, it is asked again."""
         ref, has_started = None, False
         advanced_at = began = ask_at = time.monotonic()
         state: JobState = "unknown"
@@ -91,8 +92,8 @@ class RunningJob:
         self._raise_if_failed(ref or self._announce(watch))
 
     def cancel(self) -> None:
-        """Stops the job if it can, and says whether it has."""
-        # Workers that the driver itself started run inside `run`, and cannot be cancelled.
+        """Stops the job if it can, and logs whether the runner confirmed that."""
+        # The DirectRunner's workers run inside `pipeline.run`, and cannot be cancelled.
         if self._has_ended or not (self._has_server or self._is_dataflow):
             return
         arrived = wait([self._ref], _ARRIVAL_SECONDS).done
@@ -121,7 +122,7 @@ class RunningJob:
         return ref
 
     def _pass_on_warnings(self, ref: JobRef) -> None:
-        """Only Dataflow's warnings say why a job gets no workers, such as for lack of quota."""
+        """Logs Dataflow's new warnings. Only they say why a job has no workers, such as a quota."""
         with contextlib.suppress(Exception):
             for text in dataflow.DataflowJob(ref, self._flags).messages("JOB_MESSAGE_WARNING"):
                 if text not in self._warnings:
@@ -129,7 +130,10 @@ class RunningJob:
                     _log.warning("Dataflow says: %s", text)
 
     def _is_settled(self) -> bool:
-        """Waits a moment for Beam's word on the job, unless the runner must be asked instead."""
+        """Waits briefly for Beam to report the job's end, and returns whether that report is final.
+
+        A failure that the job server reports for a Flink job is not final: Flink must be asked.
+        """
         if not wait([self._finished], _POLL_SECONDS).done:
             return False
         ref = self._ref.result()
@@ -139,7 +143,11 @@ class RunningJob:
         return True
 
     def _is_polled(self, ref: JobRef) -> bool:
-        """A job server that fails or is lost says nothing sure about a job that Flink has."""
+        """Returns whether we must ask the runner itself for the job's state.
+
+        That is always so on Dataflow. On Flink it is so once the job server has failed or is lost,
+        since Flink may still be running the job.
+        """
         return self._is_dataflow or (ref.runner == "flink" and self._finished.done())
 
     def _end(self, ref: JobRef, state: JobState) -> None:
@@ -186,7 +194,7 @@ class RunningJob:
         return job_servers.reference(result._job_id, name, "" if endpoint == "embed" else endpoint)
 
     def _flink_jobs(self) -> set[str] | None:
-        """The ids of Flink's jobs that have this job's name; None if Flink cannot be asked."""
+        """Returns the ids of Flink's jobs with this job's name, or None if it cannot be asked."""
         for _ in range(3 if self._flink else 0):
             with contextlib.suppress(OSError, ValueError, KeyError):
                 return flink.jobs_named(self._flink, self._given["job_name"])
@@ -199,14 +207,18 @@ class RunningJob:
 
 
 def _until_lost(messages: Iterator[Any]) -> Iterator[Any]:
-    """Beam's thread that reads a job's messages would print a traceback when their server goes."""
+    """Yields a job's messages until the server is lost, where Beam would print a traceback."""
     with contextlib.suppress(grpc.RpcError):
         yield from messages
 
 
 @contextlib.contextmanager
 def _dead_workers() -> Iterator[list[str]]:
-    """With `multi_processing`, a worker's death ends one thread, and the job waits for ever."""
+    """Yields a list that collects the deaths of worker processes.
+
+    In Beam's `multi_processing` mode, such a death only ends one thread, and the job would wait for
+    ever.
+    """
     deaths, usual = list[str](), threading.excepthook
 
     def hook(failure: threading.ExceptHookArgs) -> None:

@@ -1,4 +1,4 @@
-"""Values that travel inside an element of a job, with the code that they need."""
+"""Pickles a value, with the code that it needs, to travel inside an element of a job."""
 
 import contextlib
 import pickle
@@ -14,10 +14,14 @@ def seal(
     modules: Collection[str] | None = None,
     keeps_inside: Callable[[pickle.PickleBuffer], bool] | None = None,
 ) -> bytes:
-    """What `pickle.loads` opens on a worker.
+    """Returns bytes from which `pickle.loads` restores the value on a worker.
 
-    With `modules`, the worker is another process, and gets their code as `code_by_value` says.
-    `keeps_inside` sees each array's bytes, and takes over those for which it returns False.
+    Args:
+        value: What to pickle.
+        modules: Given if the worker is another process. The code of these modules is then included,
+            as `code_by_value` describes.
+        keeps_inside: Called with each array's buffer. If it returns False, the buffer is left out
+            of the pickle, and the caller must deliver it.
     """
     import_beam()
     from apache_beam.internal.cloudpickle import cloudpickle

@@ -1,4 +1,4 @@
-"""Getting beamfed and the user's code to workers that have neither."""
+"""Sends beamfed and the user's code to workers that have neither."""
 
 import base64
 import contextlib
@@ -17,10 +17,10 @@ _WHEEL = b"Wheel-Version: 1.0\nGenerator: beamfed\nRoot-Is-Purelib: true\nTag: p
 
 
 def build_wheel(folder: str, pinned: Collection[str] = (), extras: Collection[str] = ()) -> str:
-    """Packs the running beamfed, however it was installed. It needs no build tools or network.
+    """Packs the running beamfed into a wheel in `folder`, and returns the wheel's path.
 
-    The wheel asks for the driver's own versions of the `pinned` distributions, and for all that
-    the `extras` bring.
+    It works however beamfed was installed, and needs no build tools or network. The wheel requires
+    the driver's own versions of the `pinned` distributions, and the dependencies of the `extras`.
     """
     version = importlib.metadata.version("beamfed")
     needs = []
@@ -51,17 +51,18 @@ def build_wheel(folder: str, pinned: Collection[str] = (), extras: Collection[st
 
 @contextlib.contextmanager
 def code_by_value(modules: Collection[str] = ()) -> Iterator[None]:
-    """Meanwhile a job carries the code that it uses of these modules, and of any not installed."""
+    """Makes pickles include the code of these modules, and of any module that is not installed."""
     from apache_beam.internal.cloudpickle import cloudpickle
 
     libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    # Beam's folder too, which a .pth file or PYTHONPATH may have added.
+    # The folder that holds Beam counts too, since a .pth file or PYTHONPATH may have added it.
     libraries.append(os.path.dirname(sys.modules["apache_beam"].__path__[0]))
     installed = tuple(os.path.join(folder, "") for folder in [*libraries, str(_PACKAGE)])
     registered = cloudpickle.list_registry_pickle_by_value()
     chosen = []
     for name, module in list(sys.modules.items()):
-        # Its own dictionary, since asking a lazy module for an attribute would load it.
+        # We read the module's dictionary, since asking a lazy module for an attribute would load
+        # it.
         about = object.__getattribute__(module, "__dict__") if type(module) is type(sys) else {}
         source = str(about.get("__file__"))
         own = name in modules or not source.startswith(installed)
@@ -73,7 +74,8 @@ def code_by_value(modules: Collection[str] = ()) -> Iterator[None]:
         yield
     finally:
         for module in chosen:
-            with contextlib.suppress(ValueError):  # a job in another thread was first
+            # A job on another thread may have unregistered it already.
+            with contextlib.suppress(ValueError):
                 cloudpickle.unregister_pickle_by_value(module)
 
 

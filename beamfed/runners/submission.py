@@ -45,11 +45,11 @@ def submitted(
     detached: bool = False,
 ) -> Iterator[RunningJob]:
     """Submits the pipeline that `build` fills. An error in the block cancels the job."""
-    options = parse_flags(user_flags)  # anew, since Beam's runners change them
+    options = parse_flags(user_flags)  # parsed again, since Beam's runners modify their options
     cloud = options.view_as(flags.GoogleCloudOptions)
     cloud.job_name = cloud.job_name or name
     with tempfile.TemporaryDirectory(prefix="beamfed-") as folder:
-        _complete(engine, options, folder, packages, extras)
+        _add_defaults(engine, options, folder, packages, extras)
         server = options.view_as(flags.JobServerOptions)
         if detached and not options.view_as(flags.PortableOptions).job_endpoint:
             _keep_artifacts(engine, server)
@@ -74,13 +74,13 @@ def submitted(
 
 
 def _keep_artifacts(engine: Any, server: Any) -> None:
-    """A job server that Beam starts deletes the staged files as it exits, unless told where."""
+    """Keeps the staged files. A job server that Beam starts would delete them when it exits."""
     if isinstance(engine, PortableRunner) and not server.artifacts_dir:
         server.artifacts_dir = tempfile.mkdtemp(prefix="beamfed-artifacts-")
         vars(engine).pop("started_server", None)
 
 
-def _complete(
+def _add_defaults(
     engine: Any, options: Any, folder: str, packages: Collection[str], extras: Collection[str]
 ) -> None:
     """Adds the defaults that suit beamfed to the user's flags."""
@@ -101,14 +101,17 @@ def _complete(
             return
     given = setup.extra_packages or []
     if not any(os.path.basename(path).startswith("beamfed-") for path in given):
-        # The same bits need the same libraries. An image's own versions are left alone.
+        # Equal bits need equal library versions, so we pin them, unless the user gave an image.
         image = options.view_as(flags.WorkerOptions).sdk_container_image
         own_image = image or portable.environment_config or portable.environment_options
         setup.extra_packages = [build_wheel(folder, () if own_image else packages, extras), *given]
 
 
 def _connect(engine: Any, options: Any, is_long: bool) -> None:
-    """Reaches the job server, or starts it: on this thread, as Beam sets a signal handler."""
+    """Connects to the job server, or starts one.
+
+    This must run on the caller's thread, because Beam sets a signal handler.
+    """
     portable = options.view_as(flags.PortableOptions)
     if not portable.job_endpoint:
         server = type(engine).default_job_server(engine, options)
@@ -129,7 +132,8 @@ def _connect(engine: Any, options: Any, is_long: bool) -> None:
         described = service.DescribePipelineOptions(request, timeout=portable.job_server_timeout)
         return [f"--{option.name}" for option in described.options]
 
-    if not options.view_as(flags.FlinkRunnerOptions).flink_submit_uber_jar:  # which has no server
+    # With --flink_submit_uber_jar there is no job server to ask.
+    if not options.view_as(flags.FlinkRunnerOptions).flink_submit_uber_jar:
         check_server_flags(options, server_flags)
         if is_long and _FLINK_MODE in server_flags():
             add_default_flag(options, f"{_FLINK_MODE}=BATCH_FORCED")

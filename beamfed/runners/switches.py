@@ -12,7 +12,7 @@ _log = logging.getLogger(__name__)
 
 
 def known_flags(words: Sequence[str]) -> list[str]:
-    """Without the flags that Beam does not have. Each of those must be one word."""
+    """Returns the flags that Beam knows, and warns of the rest, which must each be one word."""
     unknown = _parser().parse_known_args(words)[1]
     for word in unknown:
         _log.warning("Beam has no flag %s, so it is left out.", word.partition("=")[0])
@@ -24,7 +24,11 @@ def is_switch(name: str) -> bool:
 
 
 def switch_flags(name: str, is_on: bool) -> list[str]:
-    """A switch that is on unless it is turned off, such as `use_public_ips`, has an opposite."""
+    """Returns the flag that turns a switch on or off, or no flag if Beam has none for that.
+
+    A switch that is on by default, such as `use_public_ips`, has an opposite that begins with
+    `no_`.
+    """
     flag = f"--{name}" if is_on else f"--no_{name}"
     return [flag] if flag in _switches() else []
 

@@ -6,7 +6,7 @@ from beamfed.runners.runner import Runner
 
 
 class RunnerOf(Runner):
-    """It can be asked what any `Runner` can. Only the user submits to it, so it refuses no flag."""
+    """Describes a user's pipeline as a `Runner`. The user submits it, so no flag is refused."""
 
     def __init__(self, pipeline: Any) -> None:
         super().__init__()

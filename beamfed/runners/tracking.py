@@ -1,6 +1,6 @@
 """Asks a runner about a job, or cancels it, from any process.
 
-`flags` are Beam's. They are needed only for what a `JobRef` leaves out, which is credentials.
+`flags` are Beam's flags. They are needed only for credentials, which a `JobRef` leaves out.
 """
 
 import logging
@@ -26,12 +26,12 @@ _Answer = TypeVar("_Answer")
 
 
 def job_state(ref: JobRef, flags: Sequence[str] = ()) -> JobState:
-    """It is "unknown" if the runner cannot be reached, or no longer knows the job."""
+    """Returns the job's state, or "unknown" if the runner is unreachable or has forgotten it."""
     return _ask(ref, flags, lambda tracker: tracker.state()) or "unknown"
 
 
 def job_error(ref: JobRef, flags: Sequence[str] = ()) -> BaseException:
-    """The error that `Job.run` would have raised, for a job whose state is "failed"."""
+    """Returns the error that `Job.run` would have raised, for a job whose state is "failed"."""
     text = _ask(ref, flags, lambda tracker: tracker.failure())
     cause = RuntimeError(text or f"the runner gave no reason for the job {ref.id}")
     return failures.explain(cause, on_runner=True)

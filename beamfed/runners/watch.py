@@ -13,13 +13,17 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Watch:
-    """`advanced` is asked now and then whether the job has got further since it was last asked."""
+    """The driver's callbacks for a running job.
+
+    `advanced` is called from time to time, and returns whether the job has made progress since the
+    last call. `submitted` is called once the runner has the job.
+    """
 
     advanced: Callable[[], bool] | None = None
     submitted: Callable[[JobRef], None] = lambda job: None
 
     def has_advanced(self) -> bool:
-        """A failed look at the job's files says nothing about the job, so it is no error."""
+        """Calls `advanced`. An I/O error there says nothing about the job, so it is not raised."""
         try:
             return self.advanced is not None and self.advanced()
         except OSError as error:
@@ -29,7 +33,10 @@ class Watch:
 
 @contextlib.contextmanager
 def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
-    """Calls `action` on another thread until the block ends, which raises the error of a call."""
+    """Calls `action` every so many seconds on another thread, until the block ends.
+
+    If a call raises, the calls stop, and its error is raised when the block ends.
+    """
     ended, errors = threading.Event(), list[Exception]()
 
     def repeat() -> None:

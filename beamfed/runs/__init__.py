@@ -1,1 +1,1 @@
-"""A run's folder: its manifest, history and states, and the claim on it."""
+"""A run's folder: its manifest, history and states, and who may write to them."""

@@ -1,7 +1,7 @@
-"""A run's best round so far, by a validation metric, and when to stop waiting for a better one.
+"""Tracks a run's best round by a validation metric, and decides when to stop early.
 
-Each commit carries the standing after its round. So it follows from the commit before, and a run
-that is killed goes on with the very same choice.
+Each commit records the standing after its round, which follows from the previous commit. So a run
+that is killed and resumed chooses the same best round.
 """
 
 import math
@@ -9,18 +9,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-PREFIX = "_best/"  # of the metrics that a commit keeps and the history leaves out
+PREFIX = "_best/"  # Metrics with this prefix are stored in commits, and hidden from users.
 VALIDATION = "validation/"
 
 
 class Standing(NamedTuple):
+    """The best round so far, its value of the metric, and the evaluations since that round."""
+
     round: int = 0  # 0 until an evaluation has given a finite value
     value: float | None = None
     evaluations_since: int = 0
 
     @classmethod
     def of(cls, metrics: Mapping[str, Any]) -> "Standing":
-        """As a commit's metrics have it."""
+        """Reads the standing from a commit's metrics."""
         return cls(
             **{name: metrics[PREFIX + name] for name in cls._fields if PREFIX + name in metrics}
         )
@@ -31,10 +33,13 @@ class Standing(NamedTuple):
 
 @dataclass(frozen=True)
 class Choice:
+    """How a run chooses its best round, and how many evaluations it waits for a better one."""
+
     metric: str  # such as validation/accuracy
     sign: int  # 1 if higher is better, and -1 if lower is
     patience: int | None = None
-    needs_client_states: bool = False  # to measure the best round again, as personal models do
+    # Whether evaluating the best round later needs its clients' states, as personal models do.
+    needs_client_states: bool = False
 
     @classmethod
     def from_setting(cls, text: str, patience: int | None = None) -> "Choice":
@@ -43,11 +48,14 @@ class Choice:
 
     @property
     def setting(self) -> str:
-        """As a run's settings have it. The patience is no part of it, and may be raised later."""
+        """The choice as the manifest stores it, such as `max:validation/accuracy`.
+
+        The patience is left out, so that a resumed run may raise it.
+        """
         return f"{'max' if self.sign > 0 else 'min'}:{self.metric}"
 
     def after(self, before: Standing, number: int, metrics: Mapping[str, Any]) -> Standing:
-        """The standing after a round with these metrics. Of equals, the first stays the best."""
+        """Returns the standing after a round with these metrics. The earlier round wins a tie."""
         if not any(name.startswith(VALIDATION) for name in metrics):
             return before
         value = metrics.get(self.metric, math.nan)

@@ -1,4 +1,4 @@
-"""Taking a folder for a run, and giving it back untouched if the run never starts."""
+"""Claims a folder for a run, and leaves the folder as it was if the run never starts."""
 
 import contextlib
 import logging
@@ -38,7 +38,10 @@ _log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def claimed(out: files.PathLike, beam_flags: Sequence[str] = ()) -> Iterator[RunDirectory]:
-    """Locks the run's folder. A refused input leaves no trace in a folder that was new."""
+    """Locks the run's folder for a driver, and yields the existing run or a new one.
+
+    If the block refuses its input before the run has a manifest, whatever it added is deleted.
+    """
     path = files.absolute(out)
     before = set(files.list_names(path))
     if is_run(path):
@@ -53,17 +56,18 @@ def claimed(out: files.PathLike, beam_flags: Sequence[str] = ()) -> Iterator[Run
         try:
             yield _opened(path)
         except JobError:
-            raise  # a retry may get further, with the stores that are done
+            raise  # The finished stores are kept, since a retry can use them.
         except Exception:
             if not is_run(path) and MANIFEST not in before:
-                _take_back(path, before)
+                _delete_added_files(path, before)
             raise
 
 
 @contextlib.contextmanager
 def claimed_by_job(permit: Permit) -> Iterator[RunDirectory]:
-    """Locks the folder for a step on a worker, if the job holds its permit or can take it."""
-    permit.check_free()  # first, so that a stale job does not make the folder again
+    """Locks the run's folder on a worker, provided that the job holds or can take its permit."""
+    # Checked before locking too, so that a stale job does not recreate a deleted folder.
+    permit.check_free()
     with _locked(permit.run, wait=True):
         permit.check_free()
         yield _opened(permit.run)
@@ -83,7 +87,7 @@ def _locked(path: str, wait: bool) -> contextlib.AbstractContextManager[None]:
 
 
 def _opened(path: str) -> RunDirectory:
-    """The run that is there, or else a new one, cleared of what a killed planner wrote."""
+    """Returns the folder's run. If there is none, clears what an interrupted planning step left."""
     if is_run(path):
         return RunDirectory(path)
     states = files.list_names(files.join(path, "states"))
@@ -94,14 +98,16 @@ def _opened(path: str) -> RunDirectory:
 
 
 def _check_no_live_job(path: str, beam_flags: Sequence[str]) -> None:
-    """A job with no driver holds no lock, so its runner is asked."""
+    """Refuses a run whose detached job is alive. Such a job holds no lock, so we ask its runner."""
     found = outcome.read(path)
     if found is None or found.status not in ("running", "failed"):
         return
     job = f" {ref.id}" if (ref := found.job_ref) else ""
     if found.keeper == "driver":
         if job and found.status == "running":
-            _log.warning("The last driver died. If its job%s runs on, it stops by itself.", job)
+            _log.warning(
+                "The last driver died. If its job%s is still running, it will stop by itself.", job
+            )
     elif outcome.status_of(path, beam_flags) == "running":
         if found.keeper == "job":
             raise InputError(
@@ -112,20 +118,22 @@ def _check_no_live_job(path: str, beam_flags: Sequence[str]) -> None:
 
 
 def _never_began(directory: RunDirectory) -> bool:
+    """Returns whether the run failed before its first round, and can safely start afresh."""
     names = {name for name in files.list_names(directory.path) if not name.startswith(".")}
     if not names <= {MANIFEST, *_FIRST_NAMES}:
         return False
     manifest = directory.read_manifest()
     if names & set(_PRIVATE_FILES) and not manifest.facts.ledger:
-        return False  # those are not this run's, and a fresh start could write over them
+        # The run is not private, so these are not its files, and we must not overwrite them.
+        return False
     if manifest.facts.ledger and manifest.facts.ledger.budget:
-        return False  # it may have been charged, and a fresh start would be charged again
+        return False  # Its budget may have been charged, and a fresh start would be charged again.
     # A job of release 1 could still be working on the old plan, and nothing would stop it.
     return directory.stored_states() == [0] and bool(manifest.run_id or manifest.provenance.direct)
 
 
 def _start_afresh(path: str) -> None:
-    """Lets the user mend whatever failed in the first round, with other settings if need be."""
+    """Removes the manifest, so that the user can retry a failed first round with other settings."""
     ownership.mark(path)
     files.delete(files.join(path, name) for name in (OUTCOME_FILE, MANIFEST))
 
@@ -139,8 +147,8 @@ def _delete_partial_files(path: str) -> None:
         files.delete(files.join(folder, name) for name in names)
 
 
-def _take_back(path: str, before: set[str]) -> None:
-    """Deletes what this attempt added to a marked folder."""
+def _delete_added_files(path: str, before: set[str]) -> None:
+    """Deletes what this attempt added to the folder. `before` lists the names that it found."""
     for name in set(_FIRST_FOLDERS) - before:
         files.delete_tree(files.join(path, name))
     files.delete(files.join(path, name) for name in set(_FIRST_FILES) - before)

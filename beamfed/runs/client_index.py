@@ -1,6 +1,7 @@
-"""An index file, which says where the state of each of some clients is.
+"""The index files that say where each client's state is stored.
 
-It is sorted by a hash of the client's id, and cut into pages. The first key of every page comes at
+An entry has a key (a hash of the client's id), a pack (the file that holds the state), an offset
+and a length. Entries are sorted by key and cut into pages. The first key of every page is listed at
 the end of the file, so a search reads one page, however many clients there are.
 """
 
@@ -30,7 +31,7 @@ def keys_of(ids: Sequence[str]) -> Array:
 
 
 def read_pieces(path: str, ranges: Sequence[tuple[int, int]]) -> list[list[bytes]]:
-    """The records at each (offset, length) of a file of clients' states."""
+    """Returns the records at each (offset, length) of a pack or an index file."""
     try:
         _, blocks = files.read_ranges(path, ranges)
     except FileNotFoundError:
@@ -43,12 +44,14 @@ def read_pieces(path: str, ranges: Sequence[tuple[int, int]]) -> list[list[bytes
 class MissingStatesError(InputError):
     def __init__(self, path: str) -> None:
         super().__init__(
-            f"{path} is missing, and the states of some clients with it. Restore it from a copy, "
-            "or start a new run in another `out`."
+            f"{path} is missing, so the states of some clients cannot be read. Restore it from a "
+            "copy, or start a new run in another `out`."
         )
 
 
 class IndexFile:
+    """An open index file. Only the first key of each page is kept in memory."""
+
     def __init__(self, path: str) -> None:
         self.path, footer = path, _FOOTER.size + _FRAMING
         try:
@@ -59,10 +62,11 @@ class IndexFile:
         (self._pages_end,) = _FOOTER.unpack(last)
         ((first_keys, emptied),) = read_pieces(path, [(self._pages_end, end - self._pages_end)])
         self.first_keys = np.frombuffer(first_keys, KEY)
-        self.emptied = np.frombuffer(emptied, PACK)  # packs whose last live state this one replaced
+        # The packs whose states have all been replaced by newer ones, and which can be pruned.
+        self.emptied = np.frombuffer(emptied, PACK)
 
     def search(self, keys: Array) -> Array:
-        """The entries of those keys that the file has."""
+        """Returns the entries for these keys, leaving out the keys that the file lacks."""
         pages = np.unique(np.searchsorted(self.first_keys, keys, "right") - 1)
         entries = self._read([(page, page + 1) for page in pages.tolist() if page >= 0])
         if not len(entries):
@@ -72,6 +76,7 @@ class IndexFile:
         return found
 
     def between(self, low: bytes, high: bytes | None) -> Array:
+        """Returns the entries with `low <= key < high`. A `high` of None sets no upper limit."""
         first = max(int(np.searchsorted(self.first_keys, low, "right")) - 1, 0)
         stop = len(self.first_keys) if high is None else int(np.searchsorted(self.first_keys, high))
         return _between(self._read([(first, stop)] if first < stop else []), low, high)
@@ -83,9 +88,9 @@ class IndexFile:
 
 
 def in_stretches(indexes: Sequence[IndexFile], newest: Array | None = None) -> Iterator[Array]:
-    """All entries, for one stretch of keys after another, so that memory stays bounded.
+    """Yields all entries, one range of keys at a time, so that memory stays bounded.
 
-    Within a stretch come those of `newest`, and then those of each index in turn.
+    Within a range, the entries of `newest` come first, and then the entries of each index in turn.
     """
     newest = np.empty(0, ENTRY) if newest is None else np.sort(newest, order="key")
     cuts = {key for index in indexes for key in index.first_keys[::_PAGES_A_MERGE][1:].tolist()}
@@ -97,13 +102,17 @@ def in_stretches(indexes: Sequence[IndexFile], newest: Array | None = None) -> I
 
 
 def latest(entries: Array) -> Array:
-    """The first entry of each key, in order of key."""
+    """Returns the first entry for each key, sorted by key. Newer entries must come first."""
     found: Array = entries[np.unique(entries["key"], return_index=True)[1]]
     return found
 
 
 def merged(stretches: Iterable[Array], emptied: Array | None = None) -> Iterator[bytes]:
-    """The records of an index file that has the latest of these entries."""
+    """Yields the records of an index file that has the latest entry for each key.
+
+    The records are the pages, the first key of each page, the emptied packs and a footer. `emptied`
+    lists packs that are already known to hold no current state.
+    """
     first_keys, pending, size = [], np.empty(0, ENTRY), 0
     live = np.empty(0, "<u8")
     seen = live if emptied is None else emptied.view("<u8")
@@ -130,7 +139,7 @@ def merged(stretches: Iterable[Array], emptied: Array | None = None) -> Iterator
 
 
 def without(index: IndexFile, keys: Array) -> Iterator[bytes]:
-    """The records of this index file, less the entries of these keys."""
+    """Yields the records of a copy of this index file that lacks these keys."""
     stretches = (entries[~np.isin(entries["key"], keys)] for entries in in_stretches([index]))
     return merged(stretches, index.emptied)
 

@@ -1,12 +1,12 @@
 """The states that a run keeps for its clients.
 
-A group of clients writes its new states to one pack, which never changes. The server then writes
-the round's index file. Round N reads through the index of round N - 1, so a retry reads what the
-first try read.
+Each group of clients writes its new states to one file, called a pack, which never changes. The
+server then writes the round's index file. Round N finds states through the index of round N - 1, so
+a retry reads what the first try read.
 
-The index of a round is at most four files: its own, and those of the last 16th, 256th and 4,096th
-round. Each covers the rounds since the next of them. So a search does not grow with the rounds, and
-a round rewrites few entries on average.
+A round's index consists of at most four files: its own, and those of the latest rounds that are
+multiples of 16, 256 and 4,096. Each file covers the rounds since the next older of the four. So the
+cost of a search does not grow with the rounds, and a round rewrites few entries on average.
 """
 
 import contextlib
@@ -35,14 +35,15 @@ _STATES_A_COPIED_PACK = 32
 
 
 class Pack(NamedTuple):
-    """What a group wrote, on its way to the server."""
+    """The index entries and the digest of a pack, which a group sends to the server."""
 
     entries: Array
-    digest: bytes  # of its states' digests, so that erasing one state leaves the run whole
+    # A digest of the states' digests, so that erasing one state does not invalidate the run.
+    digest: bytes
 
 
 class _EmptyPackError(Exception):
-    """Keeps an empty pack from being written, since no index would ever name it for pruning."""
+    """Aborts the write of an empty pack. No index would name it, so it would never be pruned."""
 
 
 class PackWriter:
@@ -68,16 +69,19 @@ class PackWriter:
 
 @dataclass(frozen=True)
 class ClientStates:
+    """Reads, writes and prunes the packs and index files in a run's `clients` folder."""
+
     folder: str
     run_id: str
-    # Workers keep index files open under this name, since `forget` may rewrite them between jobs.
+    # Part of the key under which workers cache index files. It is new for each instance, because
+    # `forget` may rewrite the files between jobs.
     reader: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def has_round(self, number: int) -> bool:
         return files.exists(self._index_file(number))
 
     def read(self, number: int, ids: Sequence[str]) -> Iterator[list[Array] | None]:
-        """Each client's state as it was after this round, or None if it has none yet."""
+        """Yields each client's state after this round, or None for a client that has none yet."""
         keys = keys_of(ids)
         searched = files.map_requests(self.folder, lambda i: i.search(keys), self._index(number))
         by_key = {entry["key"]: entry for entry in client_index.latest(np.concatenate([*searched]))}
@@ -93,14 +97,14 @@ class ClientStates:
                 yield _leaves(state)
 
     def read_all(self, number: int) -> Iterator[tuple[str, list[Array]]]:
-        """Every client that has a state after this round, in no useful order."""
+        """Yields the id and state of every client that has one after this round, in any order."""
         for entries in client_index.in_stretches(self._index(number)):
             for state in self._fetch(client_index.latest(entries)):
                 yield state.client, _leaves(state)
 
     @contextlib.contextmanager
     def writing(self, number: int, group: int) -> Iterator[PackWriter]:
-        """A pack that an earlier try wrote stands. It has the same bytes."""
+        """Opens a group's pack. If an earlier try wrote it, that identical file is kept."""
         path = self._pack_file(number, group)
         with (
             contextlib.suppress(FileExistsError, _EmptyPackError),
@@ -111,7 +115,10 @@ class ClientStates:
                 raise _EmptyPackError
 
     def write_index(self, number: int, packs: Sequence[Pack], digest_before: Array) -> Array:
-        """Gives the digest of all states so far, which belongs in the server's state."""
+        """Writes the round's index file, and returns a digest of all the clients' states so far.
+
+        The caller stores that digest as the last leaf of the server's state.
+        """
         new = np.concatenate([np.empty(0, ENTRY), *(pack.entries for pack in packs)])
         older = [self._open(n) for n in _replaced_by(number)]
         records = client_index.merged(client_index.in_stretches(older, new))
@@ -122,7 +129,7 @@ class ClientStates:
         return np.frombuffer(hashlib.sha256(b"".join(digests)).digest(), np.uint8)
 
     def begin(self, states: Iterable[tuple[str, Sequence[Any]]]) -> Array:
-        """Writes round 0, with the states that another run ended with. Gives their digest."""
+        """Writes round 0 from the states that another run ended with, and returns their digest."""
         packs, remaining = [], iter(states)
         for group, first in enumerate(remaining):
             with self.writing(0, group) as writer:
@@ -134,8 +141,9 @@ class ClientStates:
         return self.write_index(0, packs, np.empty(0, np.uint8))
 
     def prune(self, number: int) -> None:
-        """Deletes what only the rounds before this one needed."""
-        with contextlib.suppress(client_index.MissingStatesError):  # an earlier try got further
+        """Deletes the packs and index files that only the rounds before this one needed."""
+        # The index file is missing if an earlier try has already pruned past this round.
+        with contextlib.suppress(client_index.MissingStatesError):
             emptied = self._open(number).emptied.tolist()
             paths = [
                 *itertools.starmap(self._pack_file, emptied),
@@ -144,9 +152,10 @@ class ClientStates:
             list(files.map_requests(self.folder, lambda path: files.delete([path]), paths))
 
     def forget(self, ids: Collection[str]) -> set[str]:
-        """Erases every version of these clients' states. Gives the ids that had one.
+        """Erases every version of these clients' states, and returns the ids that had any.
 
-        The index goes first, so that after a kill the run is whole, and this can be done again.
+        The index files are rewritten before the packs. So if the process is killed, the run stays
+        readable, and the call can be repeated.
         """
         names, keys, found = files.list_names(self.folder), keys_of(list(ids)), set()
         files.delete(files.join(self.folder, name) for name in filter(files.is_partial, names))
@@ -158,7 +167,7 @@ class ClientStates:
         return found
 
     def _fetch(self, entries: Array) -> Iterator[ClientState]:
-        """In order, and many at a time."""
+        """Yields the states of these entries in order, reading many at a time."""
 
         def fetch(entry: tuple[Any, ...]) -> ClientState:
             _, pack, offset, length = entry
@@ -190,11 +199,12 @@ def _opened(path: str, _reader: str) -> IndexFile:
 
 
 def _files_of(number: int) -> list[int]:
-    """The rounds whose files are this round's index, the latest first."""
+    """Returns the rounds whose files make up this round's index, the latest first."""
     return list(dict.fromkeys(number // period * period for period in _PERIODS))
 
 
 def _replaced_by(number: int) -> list[int]:
+    """Returns the rounds whose index files are merged into this round's file."""
     return [n for n in _files_of(number - 1) if n not in _files_of(number)] if number else []
 
 
@@ -203,7 +213,10 @@ def _leaves(state: ClientState) -> list[Array]:
 
 
 def _erase(path: str, ids: Collection[str]) -> set[str]:
-    """Puts zeros of the same length in place of their records, so that no other record moves."""
+    """Erases these clients from a pack, and returns the ids that it held.
+
+    Each record is replaced by zeros of the same length, so that no other record moves.
+    """
 
     def owners() -> Iterator[tuple[str | None, bytes]]:
         for payload in tfrecord.read_records(path):

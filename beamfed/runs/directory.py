@@ -1,4 +1,4 @@
-"""The files of a run. Each is written whole, and only if its name is free."""
+"""Reads and writes the files of a run. Each file is written atomically, and only once."""
 
 import contextlib
 import logging
@@ -33,7 +33,8 @@ KEY_FILE = "secret.key"
 STATEMENT_FILE = "privacy.txt"
 OUTCOME_FILE = "status.json"
 REACHED_FILE = "privacy.rounds"
-_HASHED_ASIDE_BYTES = 1 << 21  # a smaller state is hashed in less time than a thread takes to start
+# A larger state is hashed on another thread. For a smaller one, starting the thread costs more.
+_HASHED_ASIDE_BYTES = 1 << 21
 KEPT_STATES = 3
 _log = logging.getLogger(__name__)
 
@@ -43,8 +44,10 @@ def is_run(path: files.PathLike) -> bool:
 
 
 class RunDirectory:
+    """A run's folder, or a scratch folder with the same layout."""
+
     def __init__(self, path: str, run_id: str | None = None) -> None:
-        """The id is by default the manifest's. A scratch folder has none."""
+        """Reads the run's id from the manifest unless it is given. A scratch folder has no id."""
         self.path = path
         if run_id is None:
             run_id = self._read_manifest().run_id if is_run(path) else ""
@@ -63,7 +66,7 @@ class RunDirectory:
         return self._names.rounds_among(files.list_names(self.file("states")))
 
     def records_folder(self, name: str, number: int) -> str:
-        """Where a computation leaves its keyed output in a round."""
+        """Returns the folder for the clients' records that a computation writes in a round."""
         return self.file("records", f"{name}-{number:06d}.{self.run_id}".rstrip("."))
 
     def write_manifest(self, manifest: Manifest) -> None:
@@ -102,7 +105,10 @@ class RunDirectory:
         frozen_file.write(self.file(FROZEN_FILE), self.run_id, weights)
 
     def frozen(self) -> FrozenWeights:
-        """The weights that are in neither the plan nor the states. Release 1 had none such."""
+        """Returns the frozen weights, which are stored apart from the plan and the states.
+
+        A run of release 1 keeps them in its states instead.
+        """
         return frozen_file.shared(self.file(FROZEN_FILE), self.run_id)
 
     def read_work_units(self) -> int | None:
@@ -115,9 +121,10 @@ class RunDirectory:
         return plan
 
     def write_state(self, number: int, leaves: Sequence[Any]) -> str:
-        """The server update: a `Tensor` record for each leaf. Returns the stored state's digest.
+        """Writes the server's state as one `Tensor` record a leaf, and returns the stored digest.
 
-        A state that an earlier try of this round wrote stands, since it may be committed.
+        If an earlier try of this round wrote a readable state, that state is kept, because it may
+        already be committed.
         """
         arrays, path = [np.asarray(leaf) for leaf in leaves], self.state_file(number)
         with ThreadPoolExecutor(1) as aside:  # the other cores are idle while the server writes
@@ -129,7 +136,8 @@ class RunDirectory:
                 with contextlib.suppress(InputError):
                     if len(stored := self.read_state(number)) == len(arrays):
                         return sha256_of(stored)
-                tfrecord.write_records(path, map(serialize_tensor, arrays))  # that one is damaged
+                # The existing file is damaged, so it is replaced.
+                tfrecord.write_records(path, map(serialize_tensor, arrays))
         return digest.result() if digest else sha256_of(arrays)
 
     def read_state(self, number: int) -> list[Array]:
@@ -143,7 +151,7 @@ class RunDirectory:
             return False
 
     def prune_states(self, latest: int, best: int = 0) -> None:
-        """Keeps the initial state, that of the best round, and the last few up to this round."""
+        """Deletes old states, except the initial one, the best round's, and the last few."""
         if old := [n for n in self.stored_states() if 0 < n <= latest - KEPT_STATES]:
             self.sync()
             has_client_states = self.clients.has_round(latest)
@@ -158,14 +166,14 @@ class RunDirectory:
             files.sync_folder(self.file(folder))
 
     def commits(self) -> list[Commit]:
-        """The rounds from 1 to the last that a run can go on from. See `survey`."""
+        """Returns the commits from round 1 to the last round that the run can resume from."""
         return self.survey()[0]
 
     def survey(self) -> tuple[list[Commit], int]:
-        """The sound rounds, and the number that were committed before any damage.
+        """Returns the usable commits, and how many rounds were committed before any damage.
 
-        Rounds that a stored state can compute again are left out if their commit or the last
-        state is damaged. An older damaged commit stays, with no metrics.
+        If a recent commit or the last state is damaged, and a stored state allows those rounds to
+        be computed again, they are left out. An older damaged commit is kept, without its metrics.
         """
         states = self.stored_states()  # listed first, since a live run may go on meanwhile
         found, last = self.history.read()
@@ -178,7 +186,8 @@ class RunDirectory:
         recent = range(max(last - SINGLE_ROUNDS, 0), last + 1)
         stored = [number for number in self.stored_states() if number in recent]
         lost = [number for number in range(1, last + 1) if number not in found]
-        # The initial state serves only a short run: others must not lose their history to it.
+        # Only a short run may fall back to the initial state. A long one would lose its whole
+        # history.
         usable = [n for n in stored if n or last <= KEPT_STATES]
         limit = min((n - 1 for n in lost if n - 1 in usable), default=last)
         sound = (
@@ -200,24 +209,25 @@ class RunDirectory:
         return [found.get(n) or Commit.lost(n) for n in range(1, end + 1)], last
 
     def reached(self) -> int:
-        """The last round that was ever committed, as far as any file tells of it."""
+        """Returns the last round that was ever committed, even if its commit is now lost."""
         _, committed = self.history.read(range(0))
         if files.exists(path := self.file(REACHED_FILE)):
             with files.open_read(path) as stream, contextlib.suppress(ValueError):
                 return max(int(stream.read(32)), committed)
-        # Release 1 has no such file. If it wrote a model, that may be from a round that is lost.
+        # Release 1 has no such file. Its model may come from a round whose commit is lost, so the
+        # stored states count too.
         return max(
             [committed, *(self.stored_states() if files.exists(self.file("model.npz")) else ())]
         )
 
     def cut(self, last: int) -> None:
-        """Removes every round after this one. States go first, so none is left with no history."""
+        """Removes every round after `last`. States go first, so that none outlives its commit."""
         later = [number for number in self.stored_states() if number > last]
         files.delete(map(self.state_file, reversed(later)))
         self.history.cut(last)
 
     def _check_history_reaches(self, last_state: int, last_commit: int) -> None:
-        """Only a round that was interrupted has a state and no commit."""
+        """Refuses states that run ahead of the history by more than one interrupted round."""
         has_model = not last_commit and last_state and files.exists(self.file("model.npz"))
         if last_state > last_commit + 1 or has_model:
             found = f"ends at round {last_commit}" if last_commit else "is missing or empty"

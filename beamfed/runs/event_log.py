@@ -1,9 +1,10 @@
 """A run's TensorBoard events, which are derived from its commits.
 
-TensorBoard keeps every event file open, and reads a name only once. So the files are few, and no
-name is used twice. On a disk there is one, which grows. An object store cannot append: there each
-round gets a file, every tenth round's file takes the place of ten, every hundredth's of a hundred,
-and a finished run has one. TensorBoard replaces the steps that it reads a second time.
+TensorBoard keeps every event file open, and reads each name only once. So we keep few files, and
+never reuse a name. On a disk there is one file, which grows. An object store cannot append, so
+there each round gets a file. Every tenth round's file then replaces ten files, every hundredth
+round's replaces a hundred, and a finished run has one file. When TensorBoard reads a step a second
+time, it replaces the earlier value.
 """
 
 import os
@@ -19,7 +20,8 @@ from beamfed.records import files, summaries, tfrecord
 from beamfed.records.events import FILE_VERSION
 from beamfed.runs.history import Commit, History
 
-# The last round when it was made, the first, a number that is new each time, and the run's id.
+# The parts of a name: the last round when the file was created, its first round, a random number
+# and the run's id.
 _NAME = re.compile(r"events\.out\.tfevents\.(\d{10})\.(\d+)\.\d+\.([0-9a-f]{16})\.beamfed")
 _NAME_IN_FORMAT_1 = re.compile(r"events\.out\.tfevents\.\d{10}\.beamfed")
 _NO_ID = "0" * 16
@@ -31,7 +33,11 @@ class EventLog:
     history: History
 
     def update(self, commit: Commit, check_permit: Callable[[], None], whole: bool = False) -> None:
-        """Makes the files hold each round up to this one once. With `whole`, all are checked."""
+        """Updates the event files so that they hold each round up to this commit exactly once.
+
+        `whole` is for the end of a run: a local file is then checked in full, and the files in an
+        object store are merged into one.
+        """
         names = [name for name in files.list_names(self.folder) if _is_ours(name)]
         own = {
             m[0]: range(int(m[2]), int(m[1]) + 1)
@@ -41,12 +47,13 @@ class EventLog:
         bring_up = self._merge if files.is_remote(self.folder) else self._grow
         kept = bring_up(own, commit, whole)
         if unwanted := [name for name in names if name not in kept]:
-            # Checked after the listing, so none of these belongs to a later run at this path.
+            # The permit is checked after the listing, so no listed file can belong to a later run
+            # at this path.
             check_permit()
             files.delete(files.join(self.folder, name) for name in unwanted)
 
     def _grow(self, own: dict[str, range], commit: Commit, whole: bool) -> list[str]:
-        """Appends to the one file, or writes a new one. Gives the names of the files to keep."""
+        """Appends to the local file, or writes a new one. Returns the existing files to keep."""
         name = max((name for name, span in own.items() if span.start == 1), default=None)
         if name is None:
             self._write(self._commits(1, commit))
@@ -58,7 +65,7 @@ class EventLog:
                 if stream.read() == ending:
                     stream.write(_framed(_events_of(commit)))
                     return [name]
-            # A kill may have come between a commit and its events, or in the middle of those.
+            # The driver may have been killed after a commit, before all its events were written.
             commits = self._commits(1, commit)
             stream.seek(0)
             found, wanted = stream.read(), _content(commits)
@@ -69,7 +76,7 @@ class EventLog:
         return []
 
     def _merge(self, own: dict[str, range], commit: Commit, whole: bool) -> list[str]:
-        """Writes a file that ends with this round. Gives the names of the others to keep."""
+        """Writes a remote file that ends with this round. Returns the existing files to keep."""
         last, cover, start = commit.round, {}, 1
         for name in sorted(own, key=lambda name: (own[name].start, -own[name].stop)):
             if own[name].start == start:
@@ -103,7 +110,8 @@ def _content(commits: Sequence[Commit]) -> bytes:
     first = commits[0]
     events = [Event(wall_time=first.wall_time, file_version=FILE_VERSION)]
     if first.round == 1 or len(commits) > 1:
-        # TensorBoard's Python reader forgets the steps from here on only when it is told to.
+        # TensorBoard's Python reader discards its old values for these steps only after a START
+        # event.
         restart = SessionLog(status=SessionLog.START)
         events.append(Event(wall_time=first.wall_time, step=first.round, session_log=restart))
     return _framed([*events, *(event for commit in commits for event in _events_of(commit))])
@@ -114,7 +122,7 @@ def _framed(events: Iterable[Event]) -> bytes:
 
 
 def _events_of(commit: Commit) -> Iterator[Event]:
-    if not commit.state_sha256:  # its record was lost
+    if not commit.state_sha256:  # The commit was lost to damage.
         return
     for tag, value in {"seconds": commit.seconds, **commit.shown_metrics}.items():
         array = np.asarray(value)

@@ -1,4 +1,4 @@
-"""Asking about a run, waiting for it and cancelling it, from any process."""
+"""Reports on a run, waits for it or cancels it, from any process."""
 
 import time
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _MOST_PAUSE_SECONDS = 10
 
 
 def report(run: str, beam_flags: Sequence[str] = ()) -> dict[str, Any]:
-    """How far a run is, as JSON. It reads no state, so it is quick for any model."""
+    """Returns a run's status and progress as JSON. It reads no state, so it is always quick."""
     _check_begun(run)
     status = outcome.status_of(run, beam_flags)
     found = outcome.read(run) or Outcome()
@@ -46,7 +46,10 @@ def wait(run: str, beam_flags: Sequence[str] = ()) -> None:
 
 
 def cancel(run: str, beam_flags: Sequence[str] = ()) -> bool:
-    """Says whether the run's job is known to have ended. If not, it stops at its next round."""
+    """Cancels the run, and returns whether its job is known to have ended.
+
+    A job that is still running has lost its permit, and stops at its next round.
+    """
     _check_begun(run)
     found = outcome.read(run)
     if has_driver(run) and (found is None or found.ended):

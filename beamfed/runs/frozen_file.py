@@ -1,4 +1,4 @@
-"""A run's frozen weights: a record that names them, and then a `Tensor` record for each."""
+"""The file of a run's frozen weights: a JSON record of their names, then a `Tensor` for each."""
 
 import itertools
 import json
@@ -14,9 +14,9 @@ from beamfed.records import tfrecord
 from beamfed.records.tensors import Array, decode_tensor, serialize_tensor
 
 FROZEN_FILE = "frozen.tfrecord"
-# All of a process's computations share one copy, for as long as any of them is kept.
+# All the computations in a process share one copy of the weights, while any of them is alive.
 _in_use: weakref.WeakValueDictionary[tuple[str, str], FrozenWeights] = weakref.WeakValueDictionary()
-# The latest is kept too, since a driver that resumes a run reads it before its rounds do.
+# The latest copy is kept alive, because a driver that resumes a run reads it before the rounds do.
 _latest: deque[FrozenWeights] = deque(maxlen=1)
 _lock = threading.Lock()
 
@@ -30,7 +30,7 @@ def write(path: str, run_id: str, weights: FrozenWeights) -> None:
 
 
 def shared(path: str, run_id: str) -> FrozenWeights:
-    """It reads nothing until its arrays are asked for."""
+    """Returns this process's copy of the weights. The file is read when they are first needed."""
     with _lock:
         found = _in_use.setdefault((path, run_id), FrozenWeights(lambda: _read(path, run_id)))
         _latest.append(found)
@@ -44,7 +44,7 @@ def _read(path: str, run_id: str) -> Mapping[str, Array]:
         is_own, names = header["run_id"] == run_id, header["names"]
     except FileNotFoundError:
         raise InputError(
-            f"{path} is missing, and has the run's frozen weights. Restore it from a copy."
+            f"{path} is missing. It holds the run's frozen weights. Restore it from a copy."
         ) from None
     except (KeyError, TypeError, json.JSONDecodeError, UnicodeDecodeError):
         raise tfrecord.DamagedFileError(path, "it does not begin with the weights' names") from None

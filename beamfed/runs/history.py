@@ -1,6 +1,7 @@
 """A run's commits.
 
-Each round has a file of its own, until a hundred of them are old enough to share one.
+Each round's commit is first written to a file of its own. Old commits are later moved into blocks,
+which are files of 100 rounds.
 """
 
 import contextlib
@@ -17,12 +18,14 @@ from beamfed.runs import best
 from beamfed.runs.names import Names
 
 BLOCK_ROUNDS = 100
-SINGLE_ROUNDS = 200  # the latest so many are never in a block
+SINGLE_ROUNDS = 200  # At least this many of the latest rounds keep a file each.
 _REMOTE_READERS = 16
 
 
 @dataclass(frozen=True)
 class Commit:
+    """The record whose presence makes a round count."""
+
     round: int
     state_sha256: str
     seconds: float
@@ -31,12 +34,12 @@ class Commit:
 
     @classmethod
     def lost(cls, number: int) -> "Commit":
-        """Stands in for a commit whose record is damaged."""
+        """Returns a placeholder for a commit whose record is damaged."""
         return cls(number, "", 0.0, {}, 0.0)
 
     @property
     def shown_metrics(self) -> dict[str, Any]:
-        """Without what is kept for beamfed itself, such as the spread over clients."""
+        """The metrics without beamfed's internal ones, such as the spread over clients."""
         hidden = ("_spread/", best.PREFIX)
         return {k: v for k, v in self.metrics.items() if not k.startswith(hidden)}
 
@@ -47,7 +50,7 @@ class History:
     names: Names
 
     def append(self, commit: Commit) -> bool:
-        """Says whether it was new. The first commit of a round stands, whoever repeats it."""
+        """Writes a commit and returns True. If the round is already committed, returns False."""
         try:
             tfrecord.write_records(self.file(commit.round), [_encode(commit)], exclusive=True)
         except FileExistsError:
@@ -58,23 +61,23 @@ class History:
         return files.exists(self._block(_block_of(number)))
 
     def read_latest(self, number: int) -> Commit | None:
-        """The commit of a round that is too recent to be in a block."""
+        """Returns the commit in a round's own file, or None. It does not look in blocks."""
         try:
             return _decode(tfrecord.read_message(pb.Commit, self.file(number)))
         except FileNotFoundError:
             return None
 
     def read_sound(self, number: int) -> Commit | None:
-        """`read_latest`, which gives None for a damaged commit too."""
+        """Does as `read_latest`, but also returns None for a damaged commit."""
         try:
             return self.read_latest(number)
         except tfrecord.DamagedFileError:
             return None
 
     def read(self, wanted: range | None = None) -> tuple[dict[int, Commit], int]:
-        """The commits that can be read, by round, and the last round that has a file.
+        """Returns the readable commits by round, and the last round that has a file.
 
-        Given the `wanted` rounds, it opens only the files that hold one of them.
+        If `wanted` is given, only the files that hold one of those rounds are opened.
         """
         while True:
             singles, blocks = listed = self._listed()
@@ -92,19 +95,22 @@ class History:
                 return {commit.round: commit for commits in found for commit in commits}, last
             except FileNotFoundError:
                 if listed == self._listed():
-                    raise  # otherwise a live job has made a block meanwhile
+                    raise  # If the listing changed, a live job has just made a block, so we retry.
 
     def read_span(self, span: range) -> list[Commit]:
         found, _ = self.read(span)
         return [found.get(number) or Commit.lost(number) for number in span]
 
     def cut(self, last: int) -> None:
-        """Removes every round after this one."""
+        """Removes the commits of the rounds after `last`."""
         singles, _ = self._listed()
         files.delete(self.file(number) for number in reversed(singles) if number > last)
 
     def compact(self, latest: int) -> None:
-        """Moves old rounds into blocks. Their own commits go last, so a kill only delays this."""
+        """Moves old commits into blocks.
+
+        The single files are deleted after their block is written, so a kill loses nothing.
+        """
         last = (latest - SINGLE_ROUNDS) // BLOCK_ROUNDS * BLOCK_ROUNDS
         if last <= 0:
             return
@@ -138,7 +144,7 @@ def _outside(singles: Sequence[int], blocks: Sequence[range]) -> list[int]:
 
 
 def _read_sound(path: str) -> list[Commit]:
-    """The commits of a file, up to any damage."""
+    """Returns the commits in a file, stopping at the first damaged record."""
     found = []
     try:
         for payload in tfrecord.read_records(path):

@@ -1,4 +1,4 @@
-"""What a run records of itself, once, before its first round."""
+"""The manifest: what a run records about itself, once, before its first round."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -17,23 +17,24 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """What planning found out. A user's own process has only the first two."""
+    """What planning found out. A run of a user's own process has only `data` and `clients`."""
 
     data: str
-    clients: int  # that train
-    client: str | Sequence[str] | None = None  # the columns that named them
+    clients: int  # the number of training clients
+    client: str | Sequence[str] | None = None  # the columns that hold the clients' ids
     unit: Unit = field(default_factory=Unit)
-    public: bool = False  # all data that the model has seen is built in
+    public: bool = False  # whether the model has only ever seen built-in data
     features: Features | None = None
     inferred: Sequence[tuple[str, str]] = ()  # each column, and how it is read
     ledger: Ledger | None = None
-    # In a run without privacy: what the private run that it descends from spent, and on whom.
+    # For a run without privacy that descends from a private run: that run's ledger, and the unit
+    # that it protected.
     spent_before: tuple[Ledger, Unit] | None = None
     key_digest: str | None = None
     client_rate: float | None = None
-    test_store: str | None = None  # the store that it is tested on, unless that is in the run
+    test_store: str | None = None  # the path of the test store, unless it is inside the run
     profile: Profile | None = None  # a private run has one only if its statistics are public
-    drift: Sequence[Mapping[str, Any]] = ()  # its data beside that of `init_from`
+    drift: Sequence[Mapping[str, Any]] = ()  # how its data differs from that of `init_from`
 
     def to_json(self) -> dict[str, Any]:
         found: dict[str, Any] = {"data": self.data, "clients": self.clients}
@@ -85,7 +86,8 @@ class Provenance:
     user_code: str | None = None
     library: str | None = None
     built_in_kernels: str = "numpy"  # or a version of the C kernels, such as "c1"
-    direct: bool = False  # a run of format 1 that began on the DirectRunner, so no job outlives it
+    # Set by a run of format 1 that began on the DirectRunner, where no job outlives the driver.
+    direct: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ class Manifest:
 
     @property
     def has_client_states(self) -> bool:
-        """If so, the last leaf of each stored state is their digest."""
+        """Whether clients keep states. If so, each server state ends with their digest."""
         return FIRST_CLIENT_STATE in self.provenance.plan
 
     def to_proto(self) -> pb.RunManifest:

@@ -1,7 +1,7 @@
 """The names of a run's numbered files.
 
-Each name holds the run's id. So a job that outlives its run can neither replace nor delete a file
-of a later run at the same path, and that run ignores whatever the job leaves there.
+Each name contains the run's id. So a job that outlives its run can neither replace nor delete a
+file of a later run at the same path, and the later run ignores whatever the job writes.
 """
 
 import re

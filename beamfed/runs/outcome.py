@@ -14,37 +14,42 @@ from beamfed.runners import JobRef, job_state
 from beamfed.runs.directory import OUTCOME_FILE, RunDirectory, is_run
 
 Status = Literal["running", "finished", "stopped", "diverged", "failed"]
-# A driver that watches its jobs, a detached job, or a user's own pipeline.
+# What takes the run to its end: a driver that watches its jobs, a detached job, or a user's own
+# pipeline.
 Keeper = Literal["driver", "job", "pipeline"]
-SILENT_SECONDS = 3600  # a job that nobody can ask about counts as stopped after so long
+# If its runner cannot be asked, a job counts as stopped after this long without a commit.
+SILENT_SECONDS = 3600
 _MOST_BYTES = 1 << 20
 _BY_JOB_STATE: Mapping[str, Status] = {
     "queued": "running",
     "running": "running",
     "failed": "failed",
     "cancelled": "stopped",
-    "done": "stopped",  # a job that finishes its run says so itself
+    "done": "stopped",  # A job that finishes its run records "finished" itself.
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
+    """The content of `status.json`. An attempt is one try at taking the run to its end."""
+
     status: Status = "stopped"
-    token: str = ""  # of the one attempt that may write
+    token: str = ""  # identifies the one attempt that may write
     keeper: Keeper = "driver"
-    rounds: int = 0  # that the attempt was asked to reach
-    job: Mapping[str, Any] | None = None  # the latest, as `JobRef` writes it
+    rounds: int = 0  # the round that the attempt was asked to reach
+    job: Mapping[str, Any] | None = None  # the latest job, from `JobRef.to_json`
     host: str = ""
-    process: int = 0  # on that host, which the attempt cannot outlive; 0 if there is none
+    # The id of a process on `host` that the attempt cannot outlive, or 0 if there is none.
+    process: int = 0
     error: str = ""
-    by_gate: bool = False  # the error is that of a gate
+    by_gate: bool = False  # whether the error is a `GateError`
     started: float = 0.0
     ended: float = 0.0
-    seconds_before: float = 0.0  # of earlier attempts
+    seconds_before: float = 0.0  # the time that earlier attempts took
 
     @classmethod
     def parse(cls, content: bytes) -> "Outcome | None":
-        """None if this is damaged, or someone else's."""
+        """Returns the outcome in a file's content, or None if it is damaged or not beamfed's."""
         try:
             found = cls(**(saved := json.loads(content)))
         except (TypeError, ValueError):
@@ -65,7 +70,10 @@ def read(run: str) -> Outcome | None:
 
 
 def status_of(run: str, beam_flags: Sequence[str] = ()) -> Status:
-    """A job or a driver that is killed leaves `running` behind, so that word is checked."""
+    """Returns the run's status.
+
+    A killed job or driver leaves `running` in the file, so we check whether it is still alive.
+    """
     if (found := read(run)) is None:
         # Release 1 recorded no outcome, and wrote the model when it finished.
         has_model = files.exists(files.join(run, "model.npz"))
@@ -73,11 +81,12 @@ def status_of(run: str, beam_flags: Sequence[str] = ()) -> Status:
     if found.status not in ("running", "failed"):
         return found.status
     status = _checked(run, found, beam_flags)
-    return status if read(run) == found else status_of(run, beam_flags)  # it ended meanwhile
+    # If the file has changed meanwhile, the attempt may have just ended, so we look again.
+    return status if read(run) == found else status_of(run, beam_flags)
 
 
 def _checked(run: str, found: Outcome, beam_flags: Sequence[str]) -> Status:
-    # A worker records its failure, though the runner may go on to retry it.
+    # A worker records its failure even if the runner then retries, so the runner's answer wins.
     if found.keeper == "job" and (job := found.job_ref):
         told = _BY_JOB_STATE.get(job_state(job, beam_flags))
         if told:
@@ -94,7 +103,7 @@ def _checked(run: str, found: Outcome, beam_flags: Sequence[str]) -> Status:
 
 
 def last_progress(run: str, found: Outcome) -> float:
-    """When the attempt last committed a round, or else began."""
+    """Returns the time of the attempt's last commit, or of its start if it has made none."""
     if not is_run(run):
         return found.started
     history = RunDirectory(run).history
@@ -103,14 +112,17 @@ def last_progress(run: str, found: Outcome) -> float:
 
 
 def seconds_taken(run: str, found: Outcome | None) -> float:
-    """The time of all attempts so far, with partitioning and the start of each job."""
+    """Returns the seconds that all attempts took, including partitioning and starting jobs."""
     if found is None or not found.started:
         return 0.0
     return found.seconds_before + (found.ended or last_progress(run, found)) - found.started
 
 
 def check_replaceable(run: str) -> None:
-    """A run of release 1 has no such file, so one that is there may be the user's."""
+    """Refuses a `status.json` that beamfed did not write.
+
+    Release 1 wrote no such file, so in one of its runs the file may be the user's.
+    """
 
     def is_ours(stream: IO[bytes]) -> bool:
         return Outcome.parse(stream.read(_MOST_BYTES)) is not None

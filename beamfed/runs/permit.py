@@ -1,8 +1,8 @@
 """The permit to write to a run, which one attempt holds at a time.
 
-A runner may go on with a job that it reports as cancelled. So every job checks its permit as it
+A runner may keep running a job that it reports as cancelled. So every job checks its permit as it
 goes, and stops once the run is cancelled, deleted or taken over. A worker can pause between a check
-and its write, and `names.py` makes that write harmless.
+and its write; the file names in `names.py` make that late write harmless.
 """
 
 import contextlib
@@ -35,6 +35,8 @@ def _new_token() -> str:
 
 @dataclass(frozen=True)
 class Permit:
+    """One attempt's right to write. It is held while `status.json` has the attempt's token."""
+
     run: str
     keeper: Keeper
     first: Outcome  # what is recorded when the permit is taken
@@ -42,7 +44,7 @@ class Permit:
 
     @classmethod
     def new(cls, run: str, keeper: Keeper, rounds: int, ends_with_process: bool = True) -> "Permit":
-        """A permit that is not taken yet. Nothing is written."""
+        """Returns a permit that is not taken yet. Nothing is written until `take`."""
         before = outcome.read(run)
         first = Outcome(
             status="running",
@@ -57,28 +59,32 @@ class Permit:
         return cls(run, keeper, first, before.token if before else "")
 
     def with_nothing_to_run(self) -> "Permit":
-        """For an attempt that finds all its rounds committed, and so adds no time."""
+        """Returns the permit for an attempt that finds all its rounds committed.
+
+        Such an attempt adds nothing to the run's recorded time.
+        """
         before = outcome.read(self.run)
         if before and before.token == self.first.token:
-            return self  # it committed them itself, before the runner started it again
+            return self  # This attempt committed them, and the runner then restarted it.
         if before and before.status in ("finished", "diverged"):
             return dataclasses.replace(self, first=before)
         untimed = dataclasses.replace(self.first, ended=self.first.started)
         return dataclasses.replace(self, first=untimed)
 
     def check_free(self) -> None:
-        """Raises unless the permit is held, or can be taken."""
+        """Raises `RevokedError` unless this attempt holds the permit, or can take it."""
         self._taken(outcome.read(self.run))
 
     def take(self) -> None:
-        """Ends the attempt before this one. A job that is restarted may take its permit again."""
+        """Takes the permit from the previous attempt. A restarted job may call this again."""
         _change(self.run, self._taken)
 
     def check(self) -> None:
+        """Raises `RevokedError` unless this attempt holds the permit."""
         self._held(outcome.read(self.run))
 
     def confirm_running(self) -> None:
-        """`check`, which also takes back a failure that the runner has got past."""
+        """Checks the permit, and clears a recorded failure that the runner has since retried."""
         if self._held(outcome.read(self.run)).status == "failed":
             self.record(status="running", error="", ended=0.0)
 
@@ -90,30 +96,34 @@ class Permit:
         self.record(status=status, error=error[:_MOST_ERROR_CHARACTERS], ended=ended, **changes)
 
     def write(self, path: str, content: bytes) -> None:
-        """Replaces a file whose name has no run id, such as the model."""
+        """Replaces a file whose name has no run id, such as the model, if the permit is held."""
         while True:
             before = conditional.read(path)
-            # In this order, the file that was read cannot be one that a later attempt wrote.
+            # We read before we check, so the version that we replace cannot be a later attempt's.
             self.check()
             if (before and before.content == content) or conditional.replace(path, content, before):
                 return
 
     @contextlib.contextmanager
     def driving(self) -> Iterator[None]:
-        """If the block fails, records how, and revokes the permit from any job that runs on."""
+        """Wraps a driver's work. If it fails, records the cause and revokes its jobs' permit."""
         try:
             yield
         except BaseException as error:
             if isinstance(error, JobError):
                 error.run = self.run
-            with contextlib.suppress(OSError, RevokedError):  # the run then reads as stopped
+            # If the failure cannot be recorded, the run's status will read as stopped.
+            with contextlib.suppress(OSError, RevokedError):
                 cause = describe(error) if isinstance(error, Exception) else ""
                 self.end(_status_after(error), cause, token=_new_token())
             raise
 
     @contextlib.contextmanager
     def working(self, where: str = "") -> Iterator[None]:
-        """For a worker's step. Its error goes to the driver, or with no driver into the run."""
+        """Wraps a worker's step.
+
+        An error goes to the driver, or to `status.json` if there is none.
+        """
         if self.keeper == "driver":
             with reporting(where):
                 yield
@@ -143,7 +153,7 @@ class Permit:
 
 
 def revoke(run: str) -> None:
-    """Stops whichever attempt holds the permit from writing, unless it has ended the run."""
+    """Revokes the permit from whichever attempt holds it, unless the run finished or diverged."""
 
     def revoked(found: Outcome | None) -> Outcome | None:
         if found is None or found.status in ("finished", "diverged"):
@@ -155,6 +165,7 @@ def revoke(run: str) -> None:
 
 
 def _change(run: str, change: Callable[[Outcome | None], Outcome | None]) -> None:
+    """Applies `change` to `status.json` by a conditional write, retrying if another write wins."""
     path = files.join(run, OUTCOME_FILE)
     while True:
         before = conditional.read(path)

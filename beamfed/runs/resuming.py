@@ -1,7 +1,7 @@
-"""Whether a command is the one that started a run.
+"""Checks that a command describes the same run as the one in its folder.
 
-The settings must be the same. A traced plan may differ for two reasons: the user's code changed,
-which is refused, or beamfed did, and then the run goes on with the plan that it saved.
+The settings must be the same. The traced plan may differ for two reasons. If the user's code
+changed, the command is refused. If only beamfed changed, the run continues with its saved plan.
 """
 
 import functools
@@ -28,7 +28,7 @@ from beamfed.runs.manifest import Provenance
 _PACKAGE = Path(__file__).parent.parent
 _TRACED_SETTINGS = ("initialize", "computation")
 _DATA_SETTINGS = {"data": "the data", "test": "the test data"}
-# These are not one parameter in Python, or not one flag.
+# Messages describe these settings in words, since they match no single parameter or flag.
 _IN_WORDS = {
     "aggregators": "the stack of aggregators",
     "client": "the clients' optimizer",
@@ -56,14 +56,15 @@ def match(
     initial_state: Callable[[], Sequence[Any]],
     frozen: Callable[[], FrozenWeights | None],
 ) -> Mapping[str, Computation]:
-    """The computations to go on with. Raises if this is not the run that the folder holds."""
+    """Returns the computations to resume with. Raises if the folder holds a different run."""
     changed = match_settings(directory, settings)
     before = directory.read_manifest().provenance
     if before.kernels != (kernels := _kernels(computations)):
         names = [name for name, code in before.kernels.items() if kernels.get(name) != code]
         _refuse(directory, f"the code of the op {', '.join(names or kernels)} changed")
     same_plan = not changed and before.plan == _fingerprints(computations)
-    # The run that `init_from` names may have gone on since.
+    # The initial state is not compared, because the run that `init_from` names may have trained
+    # further since.
     if same_plan and settings.get("init_from"):
         return computations
     if same_plan and _starts_alike(directory, initial_state):
@@ -81,9 +82,9 @@ def match(
 
 
 def match_settings(directory: RunDirectory, settings: Mapping[str, Any]) -> list[str]:
-    """Raises if a setting that the user chose has changed. Returns the traced ones that have."""
+    """Raises if a user's setting has changed. Returns the traced settings that have changed."""
     saved, now = directory.read_manifest().settings, json.loads(json.dumps(settings))
-    # A setting that only one of two versions has is no change while it is off.
+    # A setting that only one of the two versions of beamfed has is a change only if it is on.
     changed = [
         key
         for key in {**now, **saved}
@@ -139,7 +140,7 @@ def _starts_alike(directory: RunDirectory, initial_state: Callable[[], Sequence[
 
 
 def _are_alike(saved: Collection[Any], now: Collection[Any]) -> bool:
-    """To within rounding, since another CPU may draw the last bits differently."""
+    """Compares arrays to within rounding, since another CPU may draw different last bits."""
     return [a.shape for a in saved] == [a.shape for a in now] and all(
         np.all(a == b) or (a.dtype.kind == "f" and np.allclose(a, b, 1e-4, 1e-6, equal_nan=True))
         for a, b in zip(saved, now, strict=True)
@@ -151,7 +152,7 @@ def _fingerprints(computations: Mapping[str, Computation]) -> dict[str, str]:
 
 
 def _kernels(computations: Mapping[str, Computation]) -> dict[str, str]:
-    """A plan names a user's op, and does not hold its kernel."""
+    """Returns a digest of the source of each user's op, since the plan holds only the op's name."""
     found = {}
     for op in (op for comp in computations.values() for op in extension_ops(comp.function)):
         try:
@@ -164,8 +165,9 @@ def _kernels(computations: Mapping[str, Computation]) -> dict[str, str]:
 
 
 def _user_code(computations: Mapping[str, Computation]) -> str | None:
-    """A digest of the user's files that were traced; None if one of them cannot be read."""
-    # A built-in part's nodes are located at the line that called beamfed.
+    """Returns a digest of the user's traced source files, or None if one is unreadable."""
+    # The nodes of a built-in part are located at the line that called beamfed. Those lines are left
+    # out, since they are not part of the model.
     calls = {f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_stack(None)}
     places = {op.location for comp in computations.values() for op in comp.function.walk()}
     names = {place.rpartition(":")[0] for place in places - calls - {""}}

@@ -1,4 +1,4 @@
-"""A run, finished or not, as its reader sees it."""
+"""Read-only views of a run, whether or not it has finished."""
 
 import functools
 import logging
@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 class StoredRun:
-    """What beamfed itself reads of a run. It has the rounds committed when it was first asked."""
+    """beamfed's internal view of a run. It reads the commits once, on first use."""
 
     def __init__(self, path: files.PathLike) -> None:
         self.directory = RunDirectory(files.absolute(path))
@@ -45,7 +45,7 @@ class StoredRun:
 
     @property
     def rounds_spent(self) -> int:
-        """The rounds that have cost privacy. A round that was lost to damage stays spent."""
+        """The number of rounds that have cost privacy, including any that were lost to damage."""
         return max(self.round, self.directory.reached())
 
     @property
@@ -85,7 +85,7 @@ class StoredRun:
         return client_state_type(self.directory.read_computation("next"))
 
     def weights(self) -> dict[str, Array]:
-        """Those of the state and the frozen ones, in the order in which the model takes them."""
+        """Returns the trained and the frozen weights, in the order that the model takes them."""
         parameter = self.directory.read_computation("predict").type_signature.parameter
         assert isinstance(parameter, StructType) and isinstance(parameter[0], StructType)
         names, found = list(map(str, parameter[0].names)), dict(self.state()["weights"])
@@ -95,7 +95,7 @@ class StoredRun:
         return {name: found[name] for name in names}
 
     def last_spread(self) -> tuple[int, dict[str, Any]]:
-        """The last round that was evaluated, and what `spread.gather` gave in it."""
+        """Returns the last evaluated round, and the result of `spread.gather` in that round."""
         prefix = f"{spread.PREFIX}/"
         for commit in reversed(self.commits):
             if names := [name for name in commit.metrics if name.startswith(prefix)]:
@@ -104,13 +104,13 @@ class StoredRun:
 
 
 class RunView:
-    """What a user reads of a run. `bf.Run` adds the jobs that can be started from it."""
+    """The user's view of a run. `bf.Run` extends it with methods that start jobs."""
 
     def __init__(self, path: files.PathLike) -> None:
         self.path = files.absolute(path)
-        self._client: str | None = None  # whose model stands in for the shared one
+        self._client: str | None = None  # set by `as_client`
         if is_run(self.path) or not (outcome.read(self.path) or has_driver(self.path)):
-            _ = self._stored  # refuses what is not a run
+            _ = self._stored  # This raises if the folder is not a run.
 
     @functools.cached_property
     def _stored(self) -> StoredRun:
@@ -122,10 +122,12 @@ class RunView:
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
+        """The settings that the run was started with, which a resumed run must match."""
         return dict(self._stored.manifest.settings)
 
     @property
     def round(self) -> int:
+        """The number of committed rounds."""
         return self._stored.round
 
     @property
@@ -135,12 +137,12 @@ class RunView:
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """Each round's number, seconds and metrics."""
+        """A dict for each round, with its number, its duration in seconds and its metrics."""
         commits = self._stored.commits
         return [{"round": c.round, "seconds": c.seconds, **c.shown_metrics} for c in commits]
 
     def history_table(self) -> "pa.Table":
-        """The history as an Arrow table, with nulls where a round lacks a metric."""
+        """Returns the history as an Arrow table, with nulls where a round lacks a metric."""
         import pyarrow as pa
 
         history = self.history
@@ -149,11 +151,12 @@ class RunView:
 
     @property
     def best_round(self) -> int | None:
-        """The best so far by validation, in a run with `keep_best` or `patience`."""
+        """The best round so far by validation, or None. It needs `keep_best` or `patience`."""
         return self._stored.standing.round or None
 
     @property
     def state_sha256(self) -> str:
+        """The SHA-256 of the server's state after the last round, in hexadecimal."""
         if commits := self._stored.commits:
             return commits[-1].state_sha256
         return sha256_of(self._stored.state_leaves())
@@ -164,7 +167,7 @@ class RunView:
         return self._stored.state()
 
     def client_state(self, client: str) -> Any:
-        """One client's state after the last round, or None if it has not taken part yet."""
+        """Returns a client's state after the last round, or None if it has not taken part yet."""
         stored = self._stored
         if stored.client_state_type is None:
             raise InputError(f"The clients of {self.path} keep no state.")
@@ -175,6 +178,7 @@ class RunView:
 
     @property
     def weights(self) -> dict[str, Array]:
+        """The model's weights after the last round, by name, including any frozen ones."""
         self._stored.directory.read_computation("predict")
         if not self.round:
             raise InputError(f"{self.path} has no committed round, so its model is untrained.")
@@ -183,10 +187,10 @@ class RunView:
         return self._stored.weights() | self._own_weights
 
     def as_client(self, client: str) -> Self:
-        """This run with one client's own model in place of the shared one.
+        """Returns a view of this run with one client's personal model in place of the shared one.
 
-        Its `weights`, `export`, `predict` and `evaluate` use that model. A client that has not
-        trained yet gets the shared one.
+        The view's `weights`, `export`, `predict` and `evaluate` use that model. A client that has
+        not trained yet gets the shared model.
         """
         if not self._stored.is_personal:
             raise InputError(
@@ -195,8 +199,8 @@ class RunView:
             )
         if self._stored.manifest.facts.ledger:
             raise InputError(
-                f"{self.path} is private, and a client's own model has no noise, so its epsilon "
-                "does not cover that. Use the shared model."
+                f"{self.path} is private, and a client's own model has no noise, so the run's "
+                "epsilon does not cover it. Use the shared model."
             )
         view = type(self)(self.path)
         view._stored, view._client = self._stored, str(client)
@@ -212,7 +216,7 @@ class RunView:
         return {}
 
     def summary(self) -> dict[str, Any]:
-        """The status, the history, and any privacy spent, as JSON."""
+        """Returns the status, the history and any privacy spent, as a dict that JSON can hold."""
         if not is_run(self.path):
             return {"status": self.status, "round": 0, "history": []}
         found: dict[str, Any] = {
@@ -228,6 +232,7 @@ class RunView:
         return found
 
     def saved_model(self) -> SavedModel:
+        """Returns the trained model, with its weights and features, ready for export."""
         predict = self._stored.directory.read_computation("predict")
         parameter, result = predict.type_signature.parameter, predict.type_signature.result
         assert isinstance(parameter, StructType) and isinstance(result, StructType)

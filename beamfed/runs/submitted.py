@@ -1,7 +1,8 @@
-"""A spec on its way to the worker that plans it.
+"""Packs a spec for the worker that will plan the run.
 
-Its code travels in the job, since no stored file is a pickle. Its large arrays, such as an imported
-model's weights, would swell the job, so they wait in the run's folder.
+The spec's code is pickled into the job, because we never store a pickle in a file. Its large
+arrays, such as an imported model's weights, would make the job too big, so they are written to the
+run's folder.
 """
 
 import hashlib
@@ -21,8 +22,10 @@ _LARGE_BYTES = 1 << 12
 
 @dataclass(frozen=True)
 class Parcel:
+    """A pickled value, and the file that holds its large arrays."""
+
     sealed: bytes
-    path: str  # of the large arrays, end to end; the name is their digest
+    path: str  # The file holds the large arrays end to end, and is named by their digest.
     sizes: tuple[int, ...]
 
     @classmethod
@@ -64,7 +67,8 @@ class Parcel:
 
 
 def clear(permit: Permit) -> None:
+    """Deletes the files of all parcels in the run's folder."""
     folder = files.join(permit.run, SUBMITTED)
     if names := files.list_names(folder):
-        permit.check()  # after the listing, so that none of these is a later job's
+        permit.check()  # Checked after the listing, so that no listed file is a later job's.
         files.delete(files.join(folder, name) for name in names)
