@@ -1,8 +1,9 @@
-"""What a private answer must know before it counts: each client's bounds, and the cells' kind.
+"""Finds what a private answer needs first: bounds on each client, and the form of the cells.
 
-Gaussian mechanisms compose to one Gaussian mechanism: those of noise z / sqrt(share), with shares
-that sum to 1, are together as private as one of noise z. So what the user does not give is found
-by a noisy vote on a share of the budget, and the answer takes the rest.
+What the user does not give is found by a noisy vote of the clients. Each vote takes a share of the
+answer's privacy budget, and the answer itself takes the rest. This is sound because Gaussian
+mechanisms compose: if their noise multipliers are z / sqrt(share), and the shares sum to 1, they
+are together as private as one mechanism with the multiplier z.
 """
 
 import logging
@@ -23,14 +24,20 @@ from beamfed.privacy.answers import Allowance
 from beamfed.records.tensors import Array
 
 _SIZES, _MAGNITUDES = 2.0 ** np.arange(32), 2.0 ** np.arange(-32, 65)
-_LEAST_SHARE, _MOST_SHARE = 0.01, 0.3  # of what is left, for each vote
-_CLEAR = 5  # deviations by which votes must stand out from the noise
-_USUAL_GROUPS = 16  # that a client gives to by default; more would raise the threshold for all
+# A vote takes at least this share of the whole budget, and at most this share of what is left.
+_LEAST_SHARE, _MOST_SHARE = 0.01, 0.3
+_CLEAR = 5  # Votes must stand out from the noise by this many standard deviations.
+# By default a client contributes to at most this many groups. More would raise the threshold that
+# every group must pass.
+_USUAL_GROUPS = 16
 _log = logging.getLogger(__name__)
 
 
 class Bounds:
-    """It keeps the account of one answer's budget, and the notes that tell of each bound."""
+    """Finds the bounds of one answer, and tracks how much of the answer's budget is `left`.
+
+    `notes` and `privacy` collect what the answer reports about each bound.
+    """
 
     def __init__(self, question: Question, source: Source, allowance: Allowance) -> None:
         self._question, self._allowance = question, allowance
@@ -39,7 +46,7 @@ class Bounds:
         self.privacy = dict(allowance.summary)
 
     def spend(self, share: float) -> float:
-        """The noise multiplier of a mechanism that takes this share of the budget."""
+        """Spends this share of the budget, and returns the noise multiplier that it pays for."""
         self.left -= share
         assert self.left > -1e-9
         return self._allowance.noise / math.sqrt(share)
@@ -47,27 +54,31 @@ class Bounds:
     def noised_sum(
         self, source: Source, summarize: Callable[[Value], Value], bound: float, share: float
     ) -> tuple[Array, float]:
-        """The sum of the clients' summaries with noise, and the deviation of that."""
+        """Returns the noised sum of the clients' summaries, and the noise's standard deviation."""
         exact = source.ask(lambda x: mechanisms.bounded_sum(x, summarize, bound))
         return self._noised(exact, bound, share)
 
     def most_values(self) -> int:
-        """The most that one client counts for, in each group if there are any."""
+        """Returns the most values that one client counts for, in each group if there are any."""
         if self._question.by is None:
             return self._most("max_per_client", "value", lambda: self._poll_sizes(size))
         vote = self._poll_groups(lambda sizes: ops.concatenate([sizes, np.zeros(1)]).max())
         return self._most("max_per_client", "value", vote, where=" in a group")
 
     def most_different(self, usual: float = math.inf) -> int:
+        """Returns the most distinct values that a client counts for. `usual` caps an estimate."""
+
         def vote() -> tuple[Array, float]:
             return self._poll_sizes(lambda x: size(ops.unique(x)))
 
         return self._most("max_per_client", "different value", vote, usual)
 
     def most_groups(self) -> int:
+        """Returns the most groups to which one client contributes."""
         return self._most("max_groups", "group", self._poll_groups(size), _USUAL_GROUPS)
 
     def range(self) -> tuple[float, float]:
+        """Returns the range to which values are clipped."""
         low, high = self._question.range or self._estimated_range()
         origin = "" if self._question.range else ", as estimated; `range` sets it"
         self.privacy["range"] = [low, high]
@@ -75,7 +86,10 @@ class Bounds:
         return low, high
 
     def usual_form(self, among: tuple[int, ...]) -> int:
-        """The one of these `by_rule.FORMS` that most clients have. Any fraction speaks for all."""
+        """Returns the form, among these of `by_rule.FORMS`, that wins the clients' vote.
+
+        If a client has any fraction, its whole numbers count as fractions too.
+        """
 
         def ballot(forms: Value) -> Value:
             has_fraction = (forms == by_rule.FRACTION).any()
@@ -95,6 +109,7 @@ class Bounds:
         usual: float = math.inf,
         where: str = "",
     ) -> int:
+        """Returns the question's `setting`, or else an estimate by `vote`, and notes the result."""
         most, origin = getattr(self._question, setting), ""
         if most is None:
             votes, deviation = vote()
@@ -118,7 +133,7 @@ class Bounds:
         return self.noised_sum(self.source, lambda x: _vote(_SIZES, measure(x)), 1, share)
 
     def _poll_groups(self, measure: Callable[[Value], Value]) -> Callable[[], tuple[Array, float]]:
-        """A vote on something of the sizes of each client's groups."""
+        """Returns a function that holds a vote on `measure` of each client's group sizes."""
 
         def sizes(keys: Value, values: Value) -> Value:
             keys, values = groups.complete(keys, values)
@@ -151,7 +166,7 @@ class Bounds:
         return self._allowance.add_noise(exact, deviation), deviation
 
     def _share_of_a_vote(self) -> float:
-        """A large population needs little of the budget."""
+        """Returns the share of the budget for one vote. A larger population needs less."""
         wanted = self.source.clients / (10 * _CLEAR)
         return min(
             max((self._allowance.noise / wanted) ** 2, _LEAST_SHARE), _MOST_SHARE * self.left
@@ -163,22 +178,24 @@ def size(x: Value) -> Value:
 
 
 def _vote(options: Array, x: Value) -> Value:
-    """One for the first option that is not below `x`; none if `x` is zero."""
+    """Returns a one-hot vote for the first option that is at least `x`, or zeros if `x` is zero."""
     choice = ops.searchsorted(options[:-1], ops.cast(x, np.float64))
     return ops.cast((np.arange(len(options)) == choice) & (x > 0), np.float64)
 
 
 def _highest(options: Array, votes: Array) -> float | None:
-    """The top of the highest run of options with clear support, by Page's cumulative sum.
+    """Returns the highest option with clear support, or None if there is no such option.
 
-    `votes` are in standard deviations of their noise.
+    `votes` are in standard deviations of their noise. Page's cumulative sum, taken from the top,
+    finds the highest stretch of neighbouring options whose votes stand out together.
     """
     evidence, end = 0.0, len(votes)
     for start in reversed(range(len(votes))):
         end = end if evidence > 0 else start + 1
         evidence = max(evidence + votes[start] - 1, 0)
         if evidence > _CLEAR:
-            # The run's top may be mere noise, so a weak option needs support from the next lower.
+            # The top of the stretch may be mere noise, so an option with few votes counts only if
+            # the option below it has support too.
             run = votes[start:end]
             is_backed = (run >= _CLEAR / 2) & np.append(False, run[:-1] >= _CLEAR / 2)
             return float(options[start:end][is_backed | (run >= min(run.max(), _CLEAR - 1))][-1])

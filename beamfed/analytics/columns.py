@@ -1,4 +1,4 @@
-"""A client's values, made ready for a statistic."""
+"""Prepares a client's values for a statistic."""
 
 import re
 from typing import Any
@@ -47,7 +47,10 @@ _FLOAT_BITS = register_op(
 
 
 def client_cells(rows: Any, place: int, columns: int) -> Any:
-    """At each client, its rows' cells in one of the columns that its id was made of."""
+    """Returns, at each client, the cells of a column that is part of the client's id.
+
+    The id was made of `columns` columns, and `place` is the index of the wanted one.
+    """
 
     def cells(own: Any) -> Value:
         return ops.broadcast_to(_CLIENT_ID(place=place, columns=columns), [own.count()])
@@ -56,7 +59,7 @@ def client_cells(rows: Any, place: int, columns: int) -> Any:
 
 
 def present(values: Any) -> Any:
-    """At each client, one vector of its values but the missing: empty text, NaN and infinities."""
+    """Returns, at each client, a vector of its values without empty text, NaN and infinities."""
     placed = placed_at(values, CLIENTS, "A statistic")
     member = placed.type_signature.member
     if not isinstance(member.element if isinstance(member, SequenceType) else member, TensorType):
@@ -68,7 +71,7 @@ def present(values: Any) -> Any:
         if x.dtype == STRING:
             return ops.take(x, ops.flatnonzero(ops.string_length(x) > 0), 0)
         if x.dtype.kind == "f":
-            x = ops.where(x == 0, 0, x)  # negative zero has other bits
+            x = ops.where(x == 0, 0, x)  # Negative zero has other bits, and would hash differently.
             return ops.take(x, ops.flatnonzero(ops.isfinite(x)), 0)
         return ops.cast(x, np.int64) if x.dtype.kind == "b" else x
 
@@ -76,7 +79,7 @@ def present(values: Any) -> Any:
 
 
 def numbers(values: Any) -> Any:
-    """As `present`, in float64."""
+    """Returns what `present` does, in float64. Text is a TypeError."""
     vectors = present(values)
     if vectors.type_signature.member.dtype == STRING:
         raise TypeError(at_user_line(f"This statistic takes numbers, not {values.type_signature}."))
@@ -84,10 +87,10 @@ def numbers(values: Any) -> Any:
 
 
 def words(values: Any) -> Any:
-    """At each client, the words of its texts in lower case. An inner apostrophe splits none."""
+    """Returns, at each client, the words of its texts in lower case. "Don't" is one word."""
     return federated_map(lambda texts: _WORDS(texts), present(values))
 
 
 def hashed(x: Value) -> Value:
-    """Evenly spread uint64s. Different numbers never share one, and texts hardly ever."""
+    """Returns evenly spread uint64 hashes. Different numbers never collide, and texts rarely do."""
     return ops.fold_in(np.uint64(0), _FLOAT_BITS(x) if x.dtype.kind == "f" else x)

@@ -1,4 +1,4 @@
-"""Answers with no privacy: exact, or else with a stated error."""
+"""Answers without privacy. Each is exact, or else states its error."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +17,8 @@ _TOO_MANY = f"There are over {CAPACITY:,} different values, so"
 
 
 def answer(question: Question, source: Source) -> Answer:
+    """Computes the answer to `question` over the column `source`."""
+
     def ask(statistic: Callable[..., Any], *settings: Any) -> Any:
         ends = question.range
         return source.ask(lambda x: statistic(numbers(x).clip(*ends) if ends else x, *settings))
@@ -48,6 +50,8 @@ def answer(question: Question, source: Source) -> Answer:
 
 
 def _moments(question: Question, source: Source) -> Answer:
+    """Computes a count, sum, mean, variance or deviation, for each group if there are groups."""
+
     def own(keys: Value, x: Value) -> groups.Totals:
         x = ops.clip(x, *question.range) if question.range else x
         ones = ops.ones(ops.shape(x), np.float64)
@@ -72,6 +76,8 @@ def _approximate(result: Any, kind: str, error: float, note: str) -> Answer:
 
 
 def _binned(question: Question, ask: Callable[..., Any]) -> Answer:
+    """Computes a histogram of numbers, after a first pass that finds their range."""
+
     def survey(values: Any) -> tuple[Any, ...]:
         vectors = numbers(values)
         return *statistics.extent(vectors), statistics.sum(vectors != vectors.round())

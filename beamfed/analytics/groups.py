@@ -1,4 +1,4 @@
-"""Totals for each group of values, where each value has a text as its key."""
+"""Totals for each group of values. A group is named by a string, which is its key."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,11 +13,11 @@ from beamfed.graph.registry import register_op
 from beamfed.graph.types import TensorType
 from beamfed.records.tensors import STRING, Array
 
-_UNSORTED = 4096  # rows that a worker's table may have before equal keys are merged
+_UNSORTED = 4096  # A worker's table may grow to this many rows before equal keys are merged.
 
 
 class Totals(NamedTuple):
-    """Once they are reported, the keys are distinct and ascend."""
+    """A row of totals for each key. In a final result, the keys are distinct and sorted."""
 
     keys: Value
     rows: Value
@@ -28,12 +28,14 @@ def _merged_type(keys: TensorType, rows: TensorType, *, centred: bool, above: in
 
 
 def _merged(keys: Array, rows: Array, *, centred: bool, above: int) -> list[Array]:
+    """Sums the rows that have equal keys, unless there are at most `above` rows."""
     if len(keys) <= above:
         return [keys, rows]
     distinct, places = np.unique(keys, return_inverse=True)
     totals = np.zeros((len(distinct), rows.shape[1]))
     np.add.at(totals, places, rows)
-    if centred:  # Chan's formula, since a plain sum of squares loses the digits that differ
+    # We use Chan's formula, since a plain sum of squares loses precision to cancellation.
+    if centred:
         shifts = rows[:, 1] / rows[:, 0] - (totals[:, 1] / totals[:, 0])[places]
         np.add.at(totals[:, 2], places, rows[:, 0] * shifts**2)
     return [distinct, totals]
@@ -43,9 +45,10 @@ _MERGED = register_op("SumByKey", "keys, rows -> totals*", type_rule=_merged_typ
 
 
 def by_key(keys: Value, rows: Value, centred: bool = False) -> Totals:
-    """The sum of each key's rows.
+    """Returns the sum of each key's rows.
 
-    A `centred` row is a count, a sum, and the sum of squared distances from that row's mean.
+    If `centred` is true, a row holds a count, a sum, and the sum of squared distances from its own
+    mean. Merged rows keep that meaning.
     """
     return Totals(*_MERGED(keys, rows, centred=centred, above=-1))
 
@@ -53,7 +56,10 @@ def by_key(keys: Value, rows: Value, centred: bool = False) -> Totals:
 def federated_totals(
     pairs: Any, own: Callable[[Value, Value], Totals], width: int, centred: bool = False
 ) -> Any:
-    """Adds up what `own` makes of each client's keys and values, leaving out the missing ones."""
+    """Returns the sum by key, at the server, of `own(keys, values)` at each client.
+
+    Pairs with a missing key or value are left out first. `width` is the length of a row of totals.
+    """
 
     def joined(left: Totals, right: Totals, above: int = -1) -> Totals:
         both = tree.map_structure(lambda a, b: ops.concatenate([a, b]), left, right)
@@ -69,7 +75,7 @@ def federated_totals(
 
 
 def complete(keys: Value, values: Value) -> tuple[Value, Value]:
-    """The pairs that have both parts. A text counts as the value 1."""
+    """Returns the pairs in which neither key nor value is missing. A text value becomes 1."""
     if values.dtype == STRING:
         values = ops.where(ops.string_length(values) > 0, np.float64(1), np.nan)
     values = ops.cast(values, np.float64)

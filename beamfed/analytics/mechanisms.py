@@ -1,6 +1,7 @@
 """The federated computations of private analytics. Each bounds what one client can add.
 
-Their results are exact. The noise is added afterwards, in `private.py`, by a safe sampler.
+Their results have no noise yet. `private.py` and `bounds.py` add it afterwards, with a sampler that
+is safe in floating point.
 """
 
 from collections.abc import Callable
@@ -16,11 +17,12 @@ from beamfed.federated.placed import federated_map
 from beamfed.graph import ops
 from beamfed.graph.core import Value
 
-CAPACITY = 1 << 20  # a table that gave up entries would have no bounded sensitivity
+# The tables here must never overflow: one that dropped entries would have unbounded sensitivity.
+CAPACITY = 1 << 20
 
 
 def bounded_sum(values: Any, summarize: Callable[[Value], Value], bound: float) -> Any:
-    """The sum of what `summarize` makes of each client's values, shrunk to a norm of `bound`."""
+    """Returns the sum over clients of `summarize(values)`, each clipped to a norm of `bound`."""
 
     def contribution(x: Value) -> Value:
         vector = ops.cast(summarize(x), np.float64)
@@ -32,9 +34,10 @@ def bounded_sum(values: Any, summarize: Callable[[Value], Value], bound: float) 
 def bounded_groups(
     pairs: Any, terms: Callable[[Value], Value], width: int, most: int, most_groups: int
 ) -> Any:
-    """For each group, its number of clients and then the sums of its values' `terms`.
+    """Returns, for each group, its number of clients and then the sums of its values' `terms`.
 
-    A client gives to `most_groups` groups, chosen by lot, and counts for `most` values in each.
+    A client contributes to at most `most_groups` groups, chosen at random. If it has more than
+    `most` values in a group, they are scaled down to count as `most`.
     """
 
     def own(keys: Value, x: Value) -> groups.Totals:
@@ -51,9 +54,9 @@ def bounded_groups(
 
 
 def holders(values: Any, most: int, capacity: int, rate: float) -> Any:
-    """The table of how many clients hold each value among their `most` commonest.
+    """Returns, for each value, how many clients have it among their `most` commonest values.
 
-    A share `rate` of the clients answers, each by a keyed hash of its own id.
+    Each client answers with probability `rate`, decided by a keyed hash of its id.
     """
 
     def named(x: Value) -> Value:
@@ -70,7 +73,7 @@ def holders(values: Any, most: int, capacity: int, rate: float) -> Any:
 
 
 def occupied_buckets(values: Any, most: int) -> Any:
-    """How many of `CAPACITY` hash buckets the clients' `most` commonest values fall into."""
+    """Returns how many of `CAPACITY` hash buckets the clients' `most` commonest values fill."""
     buckets = federated_map(lambda x: hashed(_commonest(x, most)) % CAPACITY, present(values))
     return federated_map(lambda t: ops.size(t.keys), federated_table(buckets, "frequent", CAPACITY))
 
@@ -78,6 +81,6 @@ def occupied_buckets(values: Any, most: int) -> Any:
 def _commonest(x: Value, most: int) -> Value:
     keys, places = ops.unique(x, return_inverse=True)
     counts = ops.scatter_add(ops.zeros(ops.shape(keys), np.float64), places, np.float64(1))
-    # Ties fall by lot, so that the clients do not all favour the start of the alphabet.
+    # Ties are broken at random, so that the clients do not all favour the start of the alphabet.
     lots = ops.random_uniform(ops.random_key("ties"), ops.shape(keys), np.float64)
     return ops.take(keys, ops.argsort(-counts - lots / 2)[:most], 0)

@@ -1,4 +1,4 @@
-"""The private count, sum, mean, variance and deviation, which all come from sums of terms."""
+"""The private count, sum, mean, variance and deviation. Each is computed from noised sums."""
 
 from dataclasses import dataclass
 
@@ -15,16 +15,19 @@ _WIDTHS = {"count": 1, "sum": 1, "mean": 2, "variance": 3, "deviation": 3}
 
 @dataclass(frozen=True)
 class Moment:
+    """One of these statistics, for values that are clipped to [low, high]."""
+
     statistic: str
     low: float = 0.0
     high: float = 1.0
 
     @property
     def width(self) -> int:
+        """The number of sums that the statistic needs."""
         return _WIDTHS[self.statistic]
 
     def terms(self, x: Value) -> Value:
-        """A row for each value, of `width` numbers from -1 to 1."""
+        """Returns the terms to sum: for each value, a row of `width` numbers in [-1, 1]."""
         ones = ops.ones(ops.shape(x), np.float64)
         if self.statistic == "count":
             return ones[:, None]
@@ -36,7 +39,7 @@ class Moment:
         return ops.stack([centred, *squares, ones], 1)
 
     def figure(self, sums: Array, deviation: float) -> Figure:
-        """From the noised sums of the terms."""
+        """Returns the statistic and its interval, from the noised sums of the terms."""
         first, *rest = sums.tolist()
         if self.statistic == "count":
             found = intervals.total(first, deviation).within(0)

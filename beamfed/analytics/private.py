@@ -1,4 +1,4 @@
-"""Answers with differential privacy for each client. The number of clients counts as public."""
+"""Answers with user-level differential privacy. The number of clients is taken as public."""
 
 import dataclasses
 import math
@@ -22,19 +22,23 @@ from beamfed.privacy.releases import WIDTH_95, threshold
 from beamfed.records.tensors import STRING, Array
 
 _QUANTILE_BINS = 64
-_USUAL_VALUES = 8  # that a client names by default; more would raise the threshold for all
-_SHARE_FOR_GROUPS = 1 / 3  # of what the bounds leave, to choose which groups show
-_LIKE_DATES = 1e8  # a range that reaches so far may be in seconds since 1970
+# By default a client reports at most this many values. More would raise the threshold that every
+# value must pass.
+_USUAL_VALUES = 8
+# This share of the budget that is left after the bounds goes to choosing which groups to show.
+_SHARE_FOR_GROUPS = 1 / 3
+_LIKE_DATES = 1e8  # A range that reaches this far may be dates, in seconds since 1970.
 
 
 def has_threshold(question: Question, source: Source) -> bool:
-    """Whether the answer may name values or groups, which takes a part of delta."""
+    """Returns whether the answer may name values or groups, which costs a part of delta."""
     if question.statistic == "histogram":
         return source.dtype == STRING
     return question.statistic == "heavy-hitters" or question.by is not None
 
 
 def answer(question: Question, source: Source, allowance: Allowance) -> Answer:
+    """Computes the private answer to `question`, within the privacy that `allowance` paid for."""
     bounds = Bounds(question, source, allowance)
     release = _Release(question, bounds, allowance)
     method = "moment" if question.statistic in MOMENTS else question.statistic.replace("-", "_")
@@ -44,7 +48,7 @@ def answer(question: Question, source: Source, allowance: Allowance) -> Answer:
 
 
 class _Release:
-    """It has a method for each statistic."""
+    """Computes one private answer. `answer` calls the method that is named after the statistic."""
 
     def __init__(self, question: Question, bounds: Bounds, allowance: Allowance) -> None:
         self._question, self._bounds, self._allowance = question, bounds, allowance
@@ -73,7 +77,8 @@ class _Release:
         most, (low, high) = self._bounds.most_values(), self._bounds.range()
         edges = np.linspace(low, high, (self._question.bins or _QUANTILE_BINS) + 1)
         counts, deviation = self._binned(edges.tolist(), most)
-        # The noise of the running count is a random walk, of which the total's part cancels.
+        # The noise of the cumulative count is a random walk. Dividing by the noisy total pins both
+        # of its ends, so the noise at the quantile q scales with sqrt(q * (1 - q)).
         wander = deviation * math.sqrt(len(counts))
         total = max(counts.sum(), wander)
         below = np.clip(np.cumsum([0, *counts]) / total, 0, 1)
@@ -105,7 +110,7 @@ class _Release:
         exact = self._bounds.source.ask(lambda x: mechanisms.occupied_buckets(x, most))
         occupied = self._allowance.add_noise(exact, deviation)
         free = float(np.clip(1 - occupied / buckets, 1 / buckets, 1))
-        # Linear counting (Whang et al., 1990), with its own variance beside the noise's.
+        # This is linear counting (Whang et al., 1990), whose own variance adds to the noise's.
         variance = (deviation / free) ** 2 + buckets * (1 / free + math.log(free) - 1)
         count = round(-buckets * math.log(free))
         return _one(intervals.total(count, math.sqrt(variance)).within(0)._replace(value=count))
@@ -115,7 +120,7 @@ class _Release:
         keys, rows = bounds.source.ask_by_group(
             lambda x: mechanisms.bounded_groups(x, moment.terms, moment.width, most, most_groups)
         )
-        shown, _ = self._passed(rows[:, 0], most_groups, bounds.left * _SHARE_FOR_GROUPS)
+        shown, _ = self._thresholded(rows[:, 0], most_groups, bounds.left * _SHARE_FOR_GROUPS)
         bounds.notes.append(
             f"A group shows only if about {bounds.privacy['threshold']:,.0f} clients or more "
             "count in it."
@@ -126,7 +131,7 @@ class _Release:
         return _several(dict(zip(keys[shown >= 0], figures, strict=True)))
 
     def _form_of_bins(self) -> int:
-        """Whether to count names, or to bin whole numbers, fractions or dates."""
+        """Returns what a histogram counts: `WORD`, `WHOLE`, `FRACTION` or `DATE`."""
         source, question = self._bounds.source, self._question
         if source.declared_form is not None:
             return source.declared_form
@@ -139,7 +144,7 @@ class _Release:
 
     def _histogram_of_names(self) -> Answer:
         most = self._bounds.most_values()
-        # A small population finds more categories if each client names fewer.
+        # In a small population, more categories pass the threshold if each client reports fewer.
         named = min(most, _USUAL_VALUES, 1 + self._bounds.source.clients // 200)
         if not (names := sorted(self._common(named, self._bounds.left / 2)[0])):
             return Answer({}, intervals={})
@@ -149,7 +154,11 @@ class _Release:
     def _total(
         self, summarize: Callable[[Value], Value], most: int, width: int = 1
     ) -> tuple[Array, float]:
-        """A noisy sum and its deviation. One value adds at most `width` ones to a summary."""
+        """Spends the rest of the budget on a noised sum, and returns it with its deviation.
+
+        One value may add at most 1 to each of `width` entries of a summary. A client with more than
+        `most` values is scaled down to count as `most`.
+        """
 
         def weighed(x: Value) -> Value:
             return ops.cast(summarize(x), np.float64) * (most / ops.maximum(size(x), most))
@@ -161,14 +170,14 @@ class _Release:
         return self._total(lambda x: bin_counts(ops.cast(x, np.float64), edges), most)
 
     def _common(self, most: int, share: float) -> tuple[dict[str, float], float]:
-        """The number of clients for each value that many hold, and its deviation."""
+        """Returns the noised number of clients for each common value, and the noise's deviation."""
         bounds, population = self._bounds, self._bounds.source.clients
         most = min(most, mechanisms.CAPACITY)
         asked = min(population, mechanisms.CAPACITY // most)
-        # The sample's size is random, and the table has room for far more than it ever is.
+        # The sample's size is random, so the table has room for ten standard deviations more.
         room, rate = min(population, asked + 10 * math.isqrt(asked) + 30), asked / population
         found = bounds.source.ask(lambda x: mechanisms.holders(x, most, room * most, rate))
-        counts, deviation = self._passed(found["counts"], most, share)
+        counts, deviation = self._thresholded(found["counts"], most, share)
         bounds.privacy["threshold"] /= rate
         bounds.notes.append(
             f"A value shows only if about {bounds.privacy['threshold']:,.0f} clients or more have "
@@ -180,8 +189,8 @@ class _Release:
         names = map(spell, found["values"][counts >= 0])
         return dict(zip(names, counts[counts >= 0] / rate, strict=True)), deviation / rate
 
-    def _passed(self, clients: Array, most: int, share: float) -> tuple[Array, float]:
-        """Noisy counts of clients, with -1 for those under the threshold, and their deviation."""
+    def _thresholded(self, clients: Array, most: int, share: float) -> tuple[Array, float]:
+        """Returns noised counts of clients, with -1 below the threshold, and their deviation."""
         deviation = self._bounds.spend(share) * math.sqrt(most)
         least = threshold(deviation, self._allowance.threshold_delta, most)
         self._bounds.privacy["threshold"] = least
@@ -190,7 +199,7 @@ class _Release:
 
 
 def _counts_of(names: list[str], x: Value) -> Value:
-    """How often each of the sorted names occurs."""
+    """Returns how often each of the sorted `names` occurs in `x`."""
     known = np.array(names, object)
     places = ops.searchsorted(known[:-1], x)
     matches = ops.cast(ops.take(known, places, 0) == x, np.int64)

@@ -1,4 +1,4 @@
-"""What is asked of a column, and the form of the answer."""
+"""A question about a column, and the form of its answer."""
 
 import itertools
 import math
@@ -17,8 +17,8 @@ STATISTICS = (*MOMENTS, "histogram", "quantiles", "heavy-hitters", "distinct")
 OF_NUMBERS = (*MOMENTS[1:], "quantiles")
 DEFAULT_BINS, DEFAULT_TOP = 10, 20
 _MOST_BINS = 1 << 16
-_MOST_TOP = 1 << 20  # no table of values is longer
-_MOST_UNIT_BINS = 33  # whole numbers that span no more have a bin each
+_MOST_TOP = 1 << 20  # No table of values is longer than this.
+_MOST_UNIT_BINS = 33  # Whole numbers get a bin each, if that takes at most this many bins.
 _APPLIES_TO = {
     "bins": ("histogram", "quantiles"),
     "range": (*OF_NUMBERS, "histogram"),
@@ -39,20 +39,21 @@ class Source(Protocol):
 
     @property
     def declared_form(self) -> int | None:
-        """One of `by_rule.FORMS`, if that is known without looking at the cells."""
+        """The column's form, one of `by_rule.FORMS`, if it is known without reading the cells."""
 
-    def read_as(self, kind: Kind) -> "Source": ...
+    def read_as(self, kind: Kind) -> "Source":
+        """Returns the same column, with its cells read as `kind`."""
 
     def ask(self, statistic: Callable[[Any], Any]) -> Any:
-        """Runs a function of the values at the clients."""
+        """Runs a federated function of the clients' values, and returns its result."""
 
     def ask_by_group(self, statistic: Callable[[Any], Any]) -> Any:
-        """Likewise, of a pair of vectors at each client: the values' groups, and the values."""
+        """Works like `ask`, but each client has two vectors: its values' groups and the values."""
 
 
 @dataclass(frozen=True)
 class Question:
-    """The fields are the arguments of `analyze`."""
+    """What `analyze` is asked to compute. The fields are its arguments of the same names."""
 
     statistic: str
     bins: int | None = None
@@ -73,10 +74,12 @@ class Question:
         for name, statistics in _APPLIES_TO.items():
             if getattr(self, name) is not None and self.statistic not in statistics:
                 raise InputError(f"`{name}` goes with {' or '.join(statistics)}.")
-        private_only = ["max_per_client", "max_groups", *["bins"] * (self.statistic == "quantiles")]
+        private_only = ["max_per_client", "max_groups"]
+        if self.statistic == "quantiles":
+            private_only.append("bins")
         for name in private_only:
             if getattr(self, name) is not None and self.epsilon is None:
-                raise InputError(f"Here `{name}` goes with `epsilon`.")
+                raise InputError(f"`{name}` goes with `epsilon`. Give both, or leave it out.")
         self._require("bins", f"from 1 to {_MOST_BINS}", lambda n: 1 <= n <= _MOST_BINS)
         self._require("top", f"from 1 to {_MOST_TOP:,}", lambda n: 1 <= n <= _MOST_TOP)
         self._require("max_per_client", "from 1 to 2**31", lambda n: 1 <= n <= 2**31)
@@ -95,11 +98,12 @@ class Question:
             raise InputError(f"`{name}` must be {rule}, not {value}.")
 
     def may_have_unit_bins(self, low: float, high: float) -> bool:
+        """Returns whether whole numbers in this range would get a bin each."""
         span = math.floor(high) - math.ceil(low)
         return self.bins is None and 0 <= span < _MOST_UNIT_BINS and high < 2**52
 
     def edges(self, low: float, high: float, whole: bool) -> tuple[list[float], list[str]]:
-        """A histogram's edges and the names of its bins. `whole` says that the values are."""
+        """Returns a histogram's edges and bin names. `whole` says that all values are integers."""
         if whole and self.may_have_unit_bins(low, high):
             first, last = math.ceil(low), math.floor(high)
             return [n - 0.5 for n in range(first, last + 2)], list(map(str, range(first, last + 1)))
@@ -115,23 +119,23 @@ class Question:
 
 @dataclass(frozen=True)
 class Answer:
-    """`result` is a number, or a dict by bin, quantile, value or group."""
+    """The result of `analyze`. `result` is a number, or a dict by bin, quantile, value or group."""
 
     result: Any
-    error: dict[str, float] | None = None  # None if it is exact, or has only `intervals`
-    notes: tuple[str, ...] = ()  # the error and the privacy, in words
-    edges: list[float] | None = None  # of a histogram's bins
+    error: dict[str, float] | None = None  # None if the answer is exact, or has only `intervals`.
+    notes: tuple[str, ...] = ()  # The error and the privacy, in words.
+    edges: list[float] | None = None  # The edges of a histogram's bins.
     privacy: dict[str, Any] | None = None
     statistic: str = ""
     column: str | None = None
-    # Of a private answer, at 95%: [low, high] for a number, or one such for each entry of a dict.
+    # A private answer has a 95% interval [low, high] for a number, or one for each entry of a dict.
     interval: list[float] | None = None
     intervals: dict[str, list[float]] | None = None
-    of_dates: bool = False  # its values are seconds since 1970
+    of_dates: bool = False  # Whether the values are dates, in seconds since 1970.
 
 
 def spell(value: Any) -> str:
-    """A value as a key of a result. A whole number has no decimal point."""
+    """Returns a value as a key of a result. A whole number gets no decimal point."""
     return str(value).removesuffix(".0") if isinstance(value, np.floating) else str(value)
 
 

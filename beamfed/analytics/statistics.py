@@ -16,12 +16,15 @@ from beamfed.graph.core import Value, current_graph
 from beamfed.graph.types import SequenceType, type_at_clients
 
 QUARTILES = (0.0, 0.25, 0.5, 0.75, 1.0)
-# Numbers above the first are summed in units of the second, so that no sum overflows on its way.
+# Numbers above _HUGE are summed in units of _HUGE_UNIT, so that no partial sum overflows.
 _HUGE, _HUGE_UNIT = np.float64(2.0**900), np.float64(2.0**64)
 
 
 def _statistic(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Outside a computation, it takes a list for each client and runs in the current context."""
+    """Lets a statistic also be called outside a computation, with a list for each client.
+
+    Such a call runs in the current federated context.
+    """
 
     @functools.wraps(function)
     def call(values: Any, *args: Any, **kwargs: Any) -> Any:
@@ -38,12 +41,13 @@ def _statistic(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @_statistic
 def count(values: Any) -> Any:
+    """Returns the number of values that all clients hold, not counting missing values."""
     return federated_sum(federated_map(lambda x: ops.cast(ops.size(x), np.int64), present(values)))
 
 
 @_statistic
 def sum(values: Any) -> Any:
-    """An int64 for integers, and otherwise a float64."""
+    """Returns the sum of all clients' values: an int64 for integers, and otherwise a float64."""
     vectors = present(values)
     if vectors.type_signature.member.dtype.kind == "f":
         ordinary, huge = _float_sums(values)
@@ -59,13 +63,16 @@ def sum(values: Any) -> Any:
 
 @_statistic
 def mean(values: Any) -> Any:
-    """Over all values, so a client weighs as much as it has. NaN if there are none."""
+    """Returns the mean of all clients' values, or NaN if there are none.
+
+    Every value counts equally, so a client with more values has more weight.
+    """
     (ordinary, huge), size = _float_sums(values), count(values).astype(np.float64)
     return ordinary / size + huge / size * _HUGE_UNIT
 
 
 def _float_sums(values: Any) -> tuple[Any, Any]:
-    """The sum of the ordinary numbers, and that of the huge ones in `_HUGE_UNIT`s."""
+    """Returns the sum of the ordinary numbers, and the sum of the huge ones in `_HUGE_UNIT`s."""
 
     def sums(x: Value) -> Value:
         is_huge = abs(x) > _HUGE
@@ -78,7 +85,10 @@ def _float_sums(values: Any) -> tuple[Any, Any]:
 
 @_statistic
 def histogram(values: Any, edges: Sequence[float]) -> Any:
-    """The count between each two ascending edges, the lower included. The outer bins are open."""
+    """Returns the number of values in each bin between the ascending `edges`.
+
+    A bin includes its lower edge. The first and last bins also count the values beyond them.
+    """
     return federated_sum(federated_map(lambda x: bin_counts(x, edges), numbers(values)))
 
 
@@ -91,13 +101,19 @@ def bin_counts(x: Value, edges: Sequence[float]) -> Value:
 
 @_statistic
 def quantiles(values: Any, at: Sequence[float] = QUARTILES, capacity: int = CAPACITY) -> Any:
-    """`values`, interpolated as by NumPy, and a bound on their `relative_error`.
+    """Returns quantiles of all clients' values, interpolated as by NumPy.
 
-    Exact for up to `capacity` different numbers. Beyond that the numbers lose their last bits,
-    and the bound holds for the two that a quantile lies between.
+    The result has `values`, with one for each quantile, and `relative_error`.
+
+    Args:
+      values: The numbers at the clients.
+      at: The quantiles to compute, each from 0 to 1.
+      capacity: The result is exact for up to this many distinct numbers. Beyond that, the numbers
+        lose their last bits, and `relative_error` bounds the error of the two numbers that a
+        quantile lies between.
     """
     if not all(0 <= q <= 1 for q in at):
-        raise ValueError(f"A quantile is between 0 and 1, unlike those of {list(at)}.")
+        raise ValueError(f"Each quantile in `at` must be between 0 and 1, but got {list(at)}.")
 
     def read(table: Table, least: Value, most: Value) -> dict[str, Value]:
         ends = ops.cumsum(table.counts)
@@ -112,7 +128,7 @@ def quantiles(values: Any, at: Sequence[float] = QUARTILES, capacity: int = CAPA
         place = np.asarray(at, np.float64) * ops.cast(last, np.float64)
         below, above, bits = ranked(ops.floor(place)), ranked(ops.ceil(place)), table.loss[0]
         return {
-            # In halves, so that the difference cannot overflow.
+            # Halving first keeps the difference from overflowing.
             "values": (below / 2 + (above / 2 - below / 2) * (place - ops.floor(place))) * 2,
             "relative_error": ops.where(bits > 0, 2.0 ** ops.cast(bits - 52, np.float64), 0),
         }
@@ -123,7 +139,7 @@ def quantiles(values: Any, at: Sequence[float] = QUARTILES, capacity: int = CAPA
 
 
 def extent(values: Any) -> tuple[Any, Any]:
-    """The least and the greatest number; with none, infinity and its negative."""
+    """Returns the least and the greatest number, or (inf, -inf) if there are no numbers."""
     vectors = numbers(values)
     least, most = (
         federated_map(lambda x, end=end: ops.concatenate([x, np.array([end])]), vectors)
@@ -134,10 +150,16 @@ def extent(values: Any) -> tuple[Any, Any]:
 
 @_statistic
 def heavy_hitters(values: Any, top: int = 20, capacity: int = CAPACITY) -> Any:
-    """The commonest `values`, with `counts` that are too low by at most `undercount`.
+    """Returns the commonest values of all clients.
 
-    Exact for up to `capacity` different values. `undercount` never exceeds the number of values
-    divided by `capacity`. Of equally common values, the smaller comes first.
+    The result has `values`, their `counts`, and `undercount`, which is the most by which a count
+    may be too low. Of equally common values, the smaller comes first.
+
+    Args:
+      values: The numbers or texts at the clients.
+      top: How many values to return.
+      capacity: The result is exact for up to this many distinct values. `undercount` never exceeds
+        the number of all values divided by `capacity`.
     """
     if top < 0:
         raise ValueError(f"top is a number of values, and cannot be {top}.")
@@ -152,9 +174,15 @@ def heavy_hitters(values: Any, top: int = 20, capacity: int = CAPACITY) -> Any:
 
 @_statistic
 def distinct(values: Any, capacity: int = CAPACITY) -> Any:
-    """The `count` of different values, and its `relative_deviation`, the standard one.
+    """Returns the number of distinct values that the clients hold.
 
-    Exact up to `capacity`. Beyond that it is estimated from the `capacity` smallest hashes.
+    The result has `count`, and `relative_deviation`, which is the count's standard deviation as a
+    share of the count.
+
+    Args:
+      values: The numbers or texts at the clients.
+      capacity: The count is exact up to this number. Beyond that, it is estimated from the
+        `capacity` smallest hashes of the values.
     """
     if capacity < 3:
         raise ValueError(f"An estimate needs a capacity of at least 3, not {capacity}.")

@@ -1,6 +1,7 @@
-"""Counts of the clients' values in a table of bounded size, exact for as long as they fit.
+"""Counts of the clients' values, in a table of bounded size.
 
-A rule says what a table gives up when they do not, and keeps the account of it in `loss`.
+The counts are exact as long as the distinct values fit. When they do not, a rule decides what the
+table gives up, and records how much in the table's `loss`.
 """
 
 from collections.abc import Callable
@@ -21,7 +22,7 @@ _Compacted = tuple[Array, Array, Any]
 
 
 class Table(NamedTuple):
-    """Once it is reported, the keys are distinct and ascend, and `loss` has one element."""
+    """Keys with counts. In a final result, keys are distinct and sorted, and `loss` has size 1."""
 
     keys: Value
     counts: Value
@@ -36,20 +37,20 @@ def _grouped(keys: Array, counts: Array) -> tuple[Array, Array]:
 
 
 def _frequent(keys: Array, counts: Array, loss: Array, capacity: int) -> _Compacted:
-    """Misra and Gries's summary. Each count, listed or not, is too low by at most the loss."""
+    """Keeps a Misra-Gries summary. Each count, listed or not, is too low by at most the loss."""
     keys, counts = _grouped(keys, counts)
     cut = np.partition(counts, -capacity - 1)[-capacity - 1] if len(keys) > capacity else 0
     return keys[counts > cut], counts[counts > cut] - cut, loss.sum() + cut
 
 
 def _smallest(keys: Array, counts: Array, loss: Array, capacity: int) -> _Compacted:
-    """The smallest keys. The loss is 1 if there were more."""
+    """Keeps the smallest keys. The loss is 1 if any key was dropped."""
     keys, counts = _grouped(keys, counts)
     return keys[:capacity], counts[:capacity], loss.any() or len(keys) > capacity
 
 
 def _rounded(keys: Array, counts: Array, loss: Array, capacity: int) -> _Compacted:
-    """Float64 keys without their last bits, as few as will do. The loss is their number."""
+    """Zeroes as few low bits of the float64 keys as makes them fit. The loss is that many bits."""
     for bits in range(loss.max(initial=0), 53):
         shift = np.uint64(bits)
         keys, counts = _grouped((keys.view(np.uint64) >> shift << shift).view(np.float64), counts)
@@ -70,6 +71,7 @@ def _compact_type(*columns: TensorType, rule: str, capacity: int, above: int) ->
 
 
 def _compact(*table: Array, rule: str, capacity: int, above: int) -> list[Array]:
+    """Shrinks the table to `capacity` by `rule`, unless it has at most `above` entries."""
     if len(table[0]) <= above:
         return list(table)
     keys, counts, loss = _RULES[rule](*table, capacity)
@@ -82,7 +84,7 @@ _COMPACT = register_op(
 
 
 def federated_table(vectors: Any, rule: str, capacity: int = CAPACITY) -> Any:
-    """The `Table` of the keys in the clients' vectors, at the server."""
+    """Returns, at the server, the `Table` of the keys in the clients' vectors."""
     if capacity < 1:
         raise ValueError(f"A table's capacity is at least 1, not {capacity}.")
     none = np.zeros(0, np.int64)
@@ -96,7 +98,7 @@ def federated_table(vectors: Any, rule: str, capacity: int = CAPACITY) -> Any:
     return federated_aggregate(
         federated_map(lambda x: compact(Table(x, ops.ones(ops.shape(x), np.int64), none)), vectors),
         Table(np.zeros(0, storage_dtype(vectors.type_signature.member.dtype)), none, none),
-        # Compacting takes a sort, so a group's table waits until it is twice too long.
+        # Compacting needs a sort, so a group's table may first grow to twice its capacity.
         lambda total, one: compact(joined(total, one), above=2 * capacity),
         lambda left, right: compact(joined(left, right)),
         compact,

@@ -1,6 +1,6 @@
-"""Models, optimizers, aggregators and the algorithms made of them. None of it knows Beam."""
+"""Models, optimizers, aggregators and the algorithms built from them. Nothing here uses Beam."""
 
 import lazy_loader
 
-# `bf.models` and its like are looked up here, before anything has imported them.
+# `bf.models`, `bf.aggregators` and `bf.schedules` are imported on first use.
 __getattr__, __dir__, __all__ = lazy_loader.attach(__name__, ["aggregators", "models", "schedules"])

@@ -1,7 +1,7 @@
-"""The built-in aggregators. A stack of them applies from left to right at each client.
+"""The built-in aggregators, which transform the clients' updates on their way to the server.
 
-Compression is simulated: the server gets what it would rebuild, and the round reports the bytes
-that would have travelled.
+The aggregators of a stack apply from left to right. Compression is simulated: the server gets the
+values that it would reconstruct, and the round reports the bytes that would have been sent.
 """
 
 import math
@@ -35,13 +35,19 @@ __all__ = [
     "trimmed_mean",
 ]
 
-_ROOM_FOR_ROUNDING = 1 - 2e-6  # so that float32 leaves a clipped norm under its bound
-_MOST_GROWTH = 0.5  # of a private update's norm by rounding, as a share of a secure sum's limit
-_COUNT_NOISE = 0.05  # of the cohort, as in Andrew et al. (2021)
+# Clipping aims slightly low, so that float32 rounding cannot leave a norm above its bound.
+_ROOM_FOR_ROUNDING = 1 - 2e-6
+# In a private run, a secure sum's rounding may add at most this share of its limit to a norm.
+_MOST_GROWTH = 0.5
+# The deviation of the noise on adaptive clipping's count, as a share of the cohort's size. The
+# value is that of Andrew et al. (2021).
+_COUNT_NOISE = 0.05
 
 
 @dataclass(frozen=True)
 class Clip(BuiltIn):
+    """Clips each update to a fixed Euclidean norm."""
+
     norm: float
 
     def aggregate(self, state: Any, uploads: Uploads, rest: Rest) -> Aggregated:
@@ -51,7 +57,10 @@ class Clip(BuiltIn):
 
 @dataclass(frozen=True)
 class AdaptiveClip(BuiltIn):
-    """Andrew et al. (2021), "Differentially Private Learning with Adaptive Clipping"."""
+    """Clips each update to a bound that tracks a quantile of the updates' norms.
+
+    See Andrew et al. (2021), "Differentially Private Learning with Adaptive Clipping".
+    """
 
     start: float
     quantile: float
@@ -64,14 +73,15 @@ class AdaptiveClip(BuiltIn):
         clipped, counts = _clipped(uploads, state)
         cohort, count_noise = uploads.divisor, 0.0
         if cohort and (noise := uploads.noise_multiplier):
-            # The count and the update share the noise. The paper's split has no solution for a
-            # cohort under 10 times the multiplier; with this floor the update's grows 16% at most.
+            # The count and the update share the run's noise multiplier. The paper's split has no
+            # solution if the cohort is under 10 times the multiplier, so we give the count at least
+            # the multiplier. The update's noise then grows by at most 16%.
             count_noise = max(_COUNT_NOISE * cohort, noise)
             left = (noise**-2 - (2 * count_noise) ** -2) ** -0.5
             clipped = clipped.replace(noise_multiplier=left)
 
         def adapted(bound: Value, counts: Any) -> Value:
-            # Each client adds a half or takes one away, so the count's sensitivity is a half.
+            # Each client adds or subtracts 1/2, so the count's sensitivity is 1/2.
             excess = ops.cast(counts["within"] - counts["over"], np.float32) / 2
             if count_noise:
                 excess = add_gaussian_noise(excess, count_noise, "clipped count")
@@ -84,26 +94,30 @@ class AdaptiveClip(BuiltIn):
 
 
 def _clipped(uploads: Uploads, bound: Any) -> tuple[Uploads, Any]:
-    """The clipped uploads, and how many were within the bound and over it."""
+    """Returns the clipped uploads, and how many updates were within the bound and over it."""
     sent = uploads.update, uploads.weight, federated_broadcast(bound)
     update, counts = federated_map(_clip_one, sent)
     return uploads.replace(update=update, bound=bound), federated_sum(counts)
 
 
 def _clip_one(update: Any, weight: Value, bound: Value) -> Any:
+    """Clips one client's update. An absent client's or a non-finite update becomes zeros."""
     norm = ops.sqrt(sum(ops.square(x).sum() for x in tree.leaves(update)))
-    counts, over = (weight > 0) & ops.isfinite(norm), norm > bound
+    is_counted, over = (weight > 0) & ops.isfinite(norm), norm > bound
     scale = ops.where(over, bound / norm * _ROOM_FOR_ROUNDING, 1)
-    found = {"within": counts & ~over, "over": counts & over}
+    found = {"within": is_counted & ~over, "over": is_counted & over}
     return (
-        tree.map_structure(lambda x: ops.where(counts, x * scale, 0), update),
+        tree.map_structure(lambda x: ops.where(is_counted, x * scale, 0), update),
         tree.map_structure(lambda x: ops.cast(x, np.int32), found),
     )
 
 
 @dataclass(frozen=True)
 class GaussianNoise(BuiltIn):
-    """A private run puts it after the clip. The noise is the sum's, and so is divided like it."""
+    """Adds a private run's noise. `private_stack` places it after the clip.
+
+    The noise is calibrated for the sum but added to the mean, so it is divided by the same divisor.
+    """
 
     def aggregate(self, state: Any, uploads: Uploads, rest: Rest) -> Aggregated:
         assert uploads.noise_multiplier is not None and uploads.divisor is not None
@@ -117,6 +131,8 @@ class GaussianNoise(BuiltIn):
 
 @dataclass(frozen=True)
 class Quantize(BuiltIn):
+    """Rounds each tensor of an update at random to `bits` bits a value."""
+
     bits: int
 
     def aggregate(self, state: Any, uploads: Uploads, rest: Rest) -> Aggregated:
@@ -129,13 +145,15 @@ class Quantize(BuiltIn):
 
         scales = 4 * len(_sizes(uploads))
         changes = {"bits": self.bits, "extra_bytes": uploads.extra_bytes + scales}
-        # Renaming this class or its field would change the keys, and so every run's bits.
-        purpose = f"Quantize(bits={self.bits!r})"  # it seeds the draws, so it must never change
+        # This text seeds the random rounding, so changing it would change the results of runs.
+        purpose = f"Quantize(bits={self.bits!r})"
         return Aggregated(rest(uploads.map(_keyed(quantized, purpose), **changes)))
 
 
 @dataclass(frozen=True)
 class TopK(BuiltIn):
+    """Keeps the values of largest magnitude in each tensor of an update, and zeroes the others."""
+
     share: float
 
     def aggregate(self, state: Any, uploads: Uploads, rest: Rest) -> Aggregated:
@@ -156,6 +174,8 @@ class TopK(BuiltIn):
 
 @dataclass(frozen=True)
 class SecureSum(BuiltIn):
+    """Encodes the updates as integers, and averages them with `federated_secure_sum`."""
+
     bits: int
     limit: float | None
 
@@ -188,13 +208,18 @@ class SecureSum(BuiltIn):
 
         sent = federated_map(encoded, (uploads.update, uploads.weight, federated_broadcast(limit)))
         totals = federated_secure_sum(sent, 2 * steps), federated_secure_sum(uploads.weight, 1)
-        # Masks hide which values are zero, so all of them travel, whatever came before.
+        # A secure sum's masks hide which values are zero, so a client sends every value, even after
+        # top-k.
         dense = Uploads(sent, uploads.weight, sum(_sizes(uploads)), self.bits)
         mean = federated_map(decoded, (*totals, limit))
         return Aggregated(mean, (), {"upload_bytes": np.int64(dense.bytes)})
 
     def _with_room_to_round(self, uploads: Uploads, limit: Any, steps: int) -> Uploads:
-        """Rounding moves each value by up to a step, and a private update must stay in its clip."""
+        """Clips the updates a little further, to leave room for rounding.
+
+        Rounding moves each value by up to one step, and a private run's guarantee needs the rounded
+        update to stay within the clip.
+        """
         size = sum(_sizes(uploads))
         if (growth := math.sqrt(size) / steps) > _MOST_GROWTH:
             needed = math.ceil(math.log2(math.sqrt(size) / _MOST_GROWTH + 1)) + 1
@@ -211,7 +236,7 @@ class SecureSum(BuiltIn):
 
 
 def _bound(value: float) -> np.float32:
-    """A larger one would round to infinity, of which a secure sum makes NaN."""
+    """Converts a bound to a finite float32, since a secure sum turns an infinite bound into NaN."""
     return np.float32(min(value, float(np.finfo(np.float32).max)))
 
 
@@ -221,7 +246,10 @@ def _sizes(uploads: Uploads) -> list[int]:
 
 
 def _keyed(function: Callable[[Value, Value], Value], purpose: str) -> Callable[[Any], Any]:
-    """Maps `function(tensor, key)` over an update, with a key for each client, round and tensor."""
+    """Returns a function that applies `function(tensor, key)` to each tensor of an update.
+
+    The random key differs for each client, round and tensor.
+    """
 
     def apply(update: Any) -> Any:
         key, leaves = ops.random_key(purpose), enumerate(tree.leaves(update))
@@ -231,19 +259,31 @@ def _keyed(function: Callable[[Value, Value], Value], purpose: str) -> Callable[
 
 
 def _rounded_at_random(x: Value, key: Value) -> Value:
-    """Up or down, so that the expected result is `x`."""
+    """Rounds up or down at random, so that the expected result is `x`."""
     below = ops.floor(x)
     return below + ops.cast(ops.random_uniform(key, x.shape) < x - below, x.dtype)
 
 
 def clip(norm: float) -> Aggregator:
-    """Scales an update down to this Euclidean norm, over all its tensors, if it is longer."""
+    """Returns an aggregator that scales down each update whose Euclidean norm exceeds `norm`.
+
+    The norm is taken over all tensors of the update together.
+    """
     check_positive("The norm of `bf.aggregators.clip`", norm)
     return Clip(float(norm))
 
 
 def adaptive_clip(start: float = 0.1, quantile: float = 0.5, rate: float = 0.2) -> Aggregator:
-    """A clip that tracks a quantile of the updates' norms, by a factor each round."""
+    """Returns an aggregator that clips updates to a bound that tracks a quantile of their norms.
+
+    After each round the bound is multiplied by `exp(-rate * (share - quantile))`, where `share` is
+    the share of the updates that were within it (Andrew et al., 2021).
+
+    Args:
+      start: The bound in the first round.
+      quantile: The share of the updates that should be within the bound.
+      rate: How fast the bound adapts.
+    """
     check_positive("The start of `bf.aggregators.adaptive_clip`", start)
     check_share("The clip's quantile", quantile)
     check_positive("The clip's rate", rate)
@@ -251,13 +291,21 @@ def adaptive_clip(start: float = 0.1, quantile: float = 0.5, rate: float = 0.2) 
 
 
 def quantize(bits: int = 8) -> Aggregator:
-    """Rounds each tensor at random, without bias, to a grid from -max|x| through 0 to max|x|."""
+    """Returns an aggregator that compresses each value of an update to `bits` bits, from 2 to 24.
+
+    Each tensor `x` is rounded at random, without bias, to an even grid from `-max(abs(x))` to
+    `max(abs(x))`. The grid includes zero.
+    """
     check_count("The bits of `bf.aggregators.quantize`", bits, 2, 24)
     return Quantize(int(bits))
 
 
 def top_k(share: float) -> Aggregator:
-    """Keeps this share of each tensor's values, the largest in size, and one at least."""
+    """Returns an aggregator that keeps only the values of largest magnitude in an update.
+
+    Args:
+      share: The share of each tensor's values to keep, such as 0.01. At least one is kept.
+    """
     check_positive("The share that `bf.aggregators.top_k` keeps", share)
     if share > 1:
         raise InputError(f"`bf.aggregators.top_k` keeps a share, such as 0.01, not {share:g}.")
@@ -265,9 +313,14 @@ def top_k(share: float) -> Aggregator:
 
 
 def secure_sum(bits: int = 24, limit: float | None = None) -> Aggregator:
-    """Quantizes values in [-limit, limit] into `federated_secure_sum`. It ends a stack.
+    """Returns an aggregator that averages the updates with `federated_secure_sum`.
 
-    The limit is by default the clip that comes before. Clients count equally.
+    It must be the last aggregator of a stack. Clients count equally.
+
+    Args:
+      bits: The width of the integers to which values are rounded, from 2 to 32.
+      limit: Values are clipped to [-limit, limit] before they are rounded. The default is the norm
+        of the clip that comes earlier in the stack.
     """
     check_count("The bits of `bf.aggregators.secure_sum`", bits, 2, 32)
     if limit is not None:

@@ -1,4 +1,4 @@
-"""What `train` needs of an algorithm."""
+"""The interface between `train` and an algorithm."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,16 +14,16 @@ from beamfed.privacy.blt import Blt
 
 @dataclass(frozen=True)
 class Noising:
-    """What a private run asks of each round."""
+    """The privacy settings that an algorithm must apply in each round of a private run."""
 
     multiplier: float
     expected_cohort: int
     clip: float | None
-    blt: Blt | None = None  # with none, each round's noise is independent
+    blt: Blt | None = None  # If None, each round's noise is independent.
 
 
 class Scale(NamedTuple):
-    """How many clients train in all, and in a round."""
+    """The number of training clients, and the number in one round's cohort."""
 
     population: int = 1
     cohort: int = 1
@@ -31,18 +31,20 @@ class Scale(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """An algorithm bound to data."""
+    """An algorithm that is bound to data: its first state and its computations."""
 
-    # Arrays, so that the weights never enter the plan. It has the fields "weights" and "round".
+    # The first state, with at least the fields "weights" and "round". It holds arrays and is not a
+    # computation, so that the weights never enter the plan.
     state: dict[str, Any]
     computations: Mapping[str, Computation]  # "next", "evaluate", "predict" and any others
-    clip: str = ""  # in words; a private run is refused without one
-    frozen: FrozenWeights | None = None  # the weights that are not in the state
-    client_rate: float | None = None  # of the clients' SGD, which fine-tuning takes by default
+    clip: str = ""  # The clip, in words. A private run is refused if this is empty.
+    frozen: FrozenWeights | None = None  # The weights that are not in the state.
+    # The rate of the clients' SGD. Fine-tuning uses it by default.
+    client_rate: float | None = None
 
 
 class Algorithm(Protocol):
-    """A frozen dataclass, whose fields are the run's settings."""
+    """A training algorithm: a frozen dataclass whose fields become the run's settings."""
 
     labelled: ClassVar[bool]
 
@@ -50,4 +52,5 @@ class Algorithm(Protocol):
 
 
 def select(condition: Value, chosen: Any, otherwise: Any) -> Any:
+    """Returns `chosen` if `condition` holds, and else `otherwise`. Both have one structure."""
     return tree.map_structure(lambda a, b: ops.where(condition, a, b), chosen, otherwise)

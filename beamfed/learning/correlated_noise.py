@@ -1,4 +1,4 @@
-"""DP-FTRL's noise, which remembers the noise of earlier rounds."""
+"""The noise of DP-FTRL, which is correlated with the noise of earlier rounds."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,11 @@ from beamfed.privacy.noise import sealed, secret_normal, unsealed
 
 @dataclass(frozen=True)
 class CorrelatedNoise(BuiltIn):
-    """Its buffers would reveal the noise, so the state holds them encrypted with the run's key."""
+    """Adds BLT noise (see `privacy/blt.py`) to the mean update.
+
+    Its state is a few buffers of past noise. Anyone who read them could subtract the noise, so they
+    are stored encrypted with the run's secret key.
+    """
 
     blt: Blt
 

@@ -42,11 +42,11 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class FedAvg:
-    """`fedavg` makes one, and describes the fields."""
+    """The federated averaging algorithm. `fedavg` creates it, and documents the fields."""
 
     model: Model
     client: Optimizer
-    _automatic_rate: bool  # the clients' rate is a default, which the data may lower
+    _automatic_rate: bool  # Whether the clients' rate is a default, to be adjusted to the data.
     server: Optimizer
     aggregators: tuple[Aggregator, ...]
     penalty: Penalty | None
@@ -78,6 +78,7 @@ class FedAvg:
 
     @property
     def is_personal(self) -> bool:
+        """Whether clients keep weights of their own, which evaluation then uses."""
         return any(part.name == PERSONAL for part in self.client_parts)
 
     def bind(
@@ -87,9 +88,11 @@ class FedAvg:
         noising: Noising | None = None,
         scale: Scale = Scale(),  # noqa: B008 - it is immutable
     ) -> Program:
+        """Builds the model for these features, and traces the round and the other computations."""
         scoring = self.loss, dict(self.metrics), self.class_weight
         task = Task.build(self.model, features, seed, self.freeze, *scoring, self.train_only)
-        shares = None if noising else start_at_shares(self.model, task)  # they have no noise
+        # A private run skips this, because the classes' shares were measured without noise.
+        shares = None if noising else start_at_shares(self.model, task)
         weights = task.model.changing
         staying = {name for part in self.client_parts for name in part.stays(task)}
         trainable = {n: weights[n] for n in task.model.names(Role.TRAINABLE) if n not in staying}
@@ -134,8 +137,8 @@ class FedAvg:
                 )
             result = aggregate(stack, list(state.aggregators), uploads)
             counts = federated_sum(found.counts)
-            after = federated_map(self._stepped, (state, result.mean, result.state))
-            if not noising:  # whose state must not depend on anything unnoised
+            after = federated_map(self._server_step, (state, result.mean, result.state))
+            if not noising:  # A private run skips this: its state may depend only on noised values.
                 if statistics:
                     after = federated_map(_drifted, (after, federated_mean(found.drift, weight)))
                 after = federated_map(_unless_empty, (after, state, counts.examples))
@@ -158,6 +161,7 @@ class FedAvg:
         return Program(state, computations, clip, task.model.frozen, rate)
 
     def _stack(self, noising: Noising | None, cohort: int, values: int) -> Sequence[Aggregator]:
+        """Returns the aggregators that a round runs: the user's, and those that the run adds."""
         stack: Sequence[Aggregator] = self.aggregators
         for part in self.client_parts:
             if noising and part.not_private:
@@ -171,7 +175,7 @@ class FedAvg:
         return watched(stack)
 
     def training_alone(self, features: Features, seed: int) -> LocalTraining:
-        """One turn of a client that belongs to no federation."""
+        """Returns the training of a client that works alone, for a study's local baseline."""
         scoring = self.loss, dict(self.metrics), self.class_weight
         task = Task.build(self.model, features, seed, self.freeze, *scoring, self.train_only)
         client = self._client_for(task, start_at_shares(self.model, task))
@@ -188,8 +192,8 @@ class FedAvg:
         equal = noising or any(isinstance(part, SecureSum) for part in self.aggregators)
         if equal and self.weighting == "examples":
             raise InputError(
-                "Privacy and secure sums bound each client's part, so clients count equally. "
-                "Leave out `weighting='examples'`."
+                "Privacy and secure sums bound each client's contribution, so clients count "
+                "equally. Leave out `weighting='examples'`."
             )
         if self.weighting == "examples" and any(isinstance(a, Robust) for a in self.aggregators):
             raise InputError(
@@ -200,7 +204,8 @@ class FedAvg:
             return False
         return not equal and self.weighting != "uniform"
 
-    def _stepped(self, state: Any, mean: Weights, aggregators: Any) -> Any:
+    def _server_step(self, state: Any, mean: Weights, aggregators: Any) -> Any:
+        """Returns the next state, after the server's optimizer has applied the mean update."""
         trainable = {name: state["weights"][name] for name in mean}
         optimizer, stepped = self.server.step(state["optimizer"], trainable, mean, state["round"])
         return {
@@ -212,6 +217,7 @@ class FedAvg:
 
 
 def check_model(model: Any) -> None:
+    """Raises an InputError unless `model` is a function of (net, x) or of named columns."""
     for name in models.__all__:
         if model is getattr(models, name):
             raise InputError(f"bf.models.{name} makes a model. Call it: bf.models.{name}().")
@@ -230,6 +236,7 @@ def check_model(model: Any) -> None:
 
 
 def as_patterns(given: Sequence[str]) -> tuple[str, ...]:
+    """Returns name patterns as a tuple. A single string counts as one pattern."""
     return (given,) if isinstance(given, str) else tuple(given)
 
 
@@ -238,7 +245,10 @@ def _drifted(state: Any, drift: Weights) -> Any:
 
 
 def _unless_empty(after: Any, before: Any, examples: Value) -> Any:
-    """A round that saw no example moves nothing, as momentum and weight decay otherwise would."""
+    """Returns the state `after`, or `before` with the next round number if no example counted.
+
+    Otherwise momentum and weight decay would move the model in an empty round.
+    """
     before = {name: before[name] for name in after}
     return {**select(examples > 0, after, before), "round": after["round"]}
 
@@ -269,44 +279,58 @@ def fedavg(
     deadline: float | None = None,
     client_parts: Sequence[ClientPart] = (),
 ) -> FedAvg:
-    """Clients train on their own rows, and the server steps along their mean update.
+    """Returns the federated averaging algorithm, for `bf.train`.
+
+    In each round, the clients of the cohort train on their own rows, and the server's optimizer
+    applies the mean of their updates.
 
     Args:
-      model: A function of (net, x), such as `bf.models.mlp()`, or of the net and of columns
-        by name, as in `model(net, item, price)`.
-      client: The clients' optimizer; by default `bf.sgd()`, whose rate suits the model and data.
-      server: The server's; by default `bf.sgd(1.0)`, which gives the mean of the clients' models.
-      aggregators: A stack of `bf.aggregators`, or of functions of one client's update.
-      penalty: A term to add to a client's loss: a function of its weights and the round's first.
-      epochs: The passes that a client makes over its rows.
-      batch_size: Rows a step, or 0 for all of a client's.
-      weighting: `examples`, the default, or `uniform`, which privacy and secure sums imply.
-      dropout: The chance that a client of the cohort fails to report.
-      freeze: Patterns of the names of weights that stay as they are.
-      train_only: Patterns of the only weights that may change, such as `["*lora*"]`.
-      loss: In place of the task's: a function of (outputs, labels) with a value for each example.
-        If the data has no label, it gets the model's input in their place.
-      metrics: Functions like `loss`, whose means on the test data are reported under their names.
-      class_weight: `balanced`, or the weights of some classes, as in {"fraud": 20}. A row's loss
-        in training is multiplied by that of its class.
+      model: A function of (net, x), such as `bf.models.mlp()`, or a function of the net and of
+        columns by name, such as `model(net, item, price)`.
+      client: The clients' optimizer. The default is `bf.sgd()`, whose rate is chosen to suit the
+        model and the data.
+      server: The server's optimizer. The default is `bf.sgd(1.0)`, which makes the new model the
+        mean of the clients' models.
+      aggregators: Parts from `bf.aggregators`, or functions of one client's update. They apply from
+        left to right.
+      penalty: A term to add to a client's loss. It is a function of the client's current weights
+        and of the weights with which it started the round.
+      epochs: The number of passes that a client makes over its rows in a round.
+      batch_size: The number of rows in one step, or 0 for all of a client's rows.
+      weighting: How updates are weighted in the mean: `examples`, by the clients' numbers of rows,
+        or `uniform`. The default is `examples`, but privacy and secure sums imply `uniform`.
+      dropout: The probability that a client of the cohort fails to report.
+      freeze: Name patterns of the weights that must not change.
+      train_only: Name patterns of the only weights that may change, such as `["*lora*"]`.
+      loss: Replaces the task's loss. It is a function of (outputs, labels) that returns a value for
+        each example. If the data has no label, it gets the model's input as the labels.
+      metrics: Functions like `loss`, by name. Their means on the test data are reported.
+      class_weight: `balanced`, or the weights of some classes, as in {"fraud": 20}. In training, a
+        row's loss is multiplied by the weight of its class.
       local_steps: The most steps that a client takes in a round, over all of its epochs.
-      personal: Patterns of the names of weights that each client keeps for itself.
-      error_feedback: Each client adds to its update what compression took from its earlier ones.
-      robust: In place of the mean: `median`, `trimmed-mean:SHARE`, `krum:COUNT` or
+      personal: Name patterns of the weights that each client keeps for itself.
+      error_feedback: Whether each client adds to its update what compression removed from its
+        earlier updates.
+      robust: A rule that replaces the mean: `median`, `trimmed-mean:SHARE`, `krum:COUNT` or
         `geometric-median`.
-      attackers: The share of all clients that carry out the `attack`, which is `scale:FACTOR`,
-        `label-flip` or `little-is-enough`.
-      speed_spread: Gives clients unequal speeds, and the history a simulated clock.
+      attackers: The share of all clients that carry out the `attack`.
+      attack: What the attackers do: `scale:FACTOR`, `label-flip` or `little-is-enough`.
+      speed_spread: Gives the clients unequal speeds, and adds a simulated clock to the history. It
+        is the standard deviation of the logarithm of a client's speed.
       deadline: The simulated seconds after which a round goes on without its slower clients.
-      client_parts: Any of `bf.client_parts`, to which the arguments from `personal` on add.
+      client_parts: Parts from `bf.client_parts`. `personal`, `error_feedback`, `attackers`,
+        `speed_spread` and `deadline` are shortcuts that add such parts.
     """
     stack = list(aggregators) if isinstance(aggregators, Sequence) else [aggregators]
     if robust and any(isinstance(part, SecureSum) for part in stack):
         raise InputError("`robust` needs each client's update, which `secure_sum` would hide.")
-    stack += [robust_rule(robust)] if robust else []
+    if robust:
+        stack.append(robust_rule(robust))
     chain = [*client_parts, *_attack(attackers, attack)]
-    chain += [parts.personal_layers(personal)] if personal else []
-    chain += [parts.error_feedback()] if error_feedback else []
+    if personal:
+        chain.append(parts.personal_layers(personal))
+    if error_feedback:
+        chain.append(parts.error_feedback())
     if speed_spread is not None or deadline is not None:
         chain.append(parts.speeds(USUAL_SPREAD if speed_spread is None else speed_spread, deadline))
     check_measures(loss, metrics or {})
@@ -369,7 +393,7 @@ class Options(TypedDict, total=False):
 
 
 def fedsgd(model: Model, **settings: Unpack[Options]) -> FedAvg:
-    """`fedavg` in which each client takes one step, on all of its rows."""
+    """Returns `fedavg` in which each client takes a single step, on all of its rows."""
     if fixed := sorted(settings.keys() & {"epochs", "batch_size", "local_steps"}):
         raise InputError(
             f"fedsgd takes one step on all of a client's rows. To set {fixed[0]}, use bf.fedavg."
@@ -378,41 +402,50 @@ def fedsgd(model: Model, **settings: Unpack[Options]) -> FedAvg:
 
 
 def fedprox(model: Model, *, mu: float = 0.01, **settings: Unpack[Options]) -> FedAvg:
-    """`fedavg` in which a client pays mu / 2 times its squared distance from the server."""
+    """Returns FedProx: `fedavg` with a penalty that keeps clients near the server's weights.
+
+    The penalty is `mu / 2` times the squared distance between a client's weights and the server's.
+    """
     check_not_negative("`mu`", mu)
     if "penalty" in settings:
-        raise InputError("fedprox has a penalty of its own. Give yours to fedavg.")
+        raise InputError("fedprox has a penalty of its own. To use another, call bf.fedavg.")
     return fedavg(model, **(Options(penalty=Proximal(mu) if mu else None) | settings))
 
 
 def fedavgm(model: Model, **settings: Unpack[Options]) -> FedAvg:
-    """`fedavg` with momentum at the server."""
+    """Returns `fedavg` with momentum at the server, by default `sgd(1.0, momentum=0.9)`."""
     return fedavg(model, **(Options(server=sgd(1.0, momentum=0.9)) | settings))
 
 
 def fedadam(model: Model, **settings: Unpack[Options]) -> FedAvg:
-    """`fedavg` with `adam` at the server."""
+    """Returns `fedavg` with Adam at the server, by default `adam(0.01)`."""
     return fedavg(model, **(Options(server=adam(0.01)) | settings))
 
 
 def fedyogi(model: Model, **settings: Unpack[Options]) -> FedAvg:
-    """`fedavg` with `yogi` at the server."""
+    """Returns `fedavg` with Yogi at the server, by default `yogi(0.01)`."""
     return fedavg(model, **(Options(server=yogi(0.01)) | settings))
 
 
 def fedadagrad(model: Model, **settings: Unpack[Options]) -> FedAvg:
-    """`fedavg` with `adagrad` at the server."""
+    """Returns `fedavg` with Adagrad at the server, by default `adagrad(0.03)`."""
     return fedavg(model, **(Options(server=adagrad(0.03)) | settings))
 
 
 def scaffold(model: Model, **settings: Unpack[Options]) -> FedAvg:
-    """`fedavg` in which control variates correct each client's drift. Clients count equally."""
-    return _with(parts.control_variates(), model, settings)
+    """Returns SCAFFOLD: `fedavg` in which control variates correct each client's drift.
+
+    The clients must use plain SGD. They count equally by default.
+    """
+    return _fedavg_with_part(parts.control_variates(), model, settings)
 
 
 def ditto(model: Model, *, mu: float = 0.1, **settings: Unpack[Options]) -> FedAvg:
-    """`fedavg` in which each client also trains a model of its own, held near the shared by mu."""
-    return _with(parts.personal_model(mu), model, settings)
+    """Returns Ditto: `fedavg` in which each client also trains a personal model.
+
+    The personal model's loss gains `mu / 2` times its squared distance from the shared model.
+    """
+    return _fedavg_with_part(parts.personal_model(mu), model, settings)
 
 
 def fedbuff(
@@ -422,14 +455,17 @@ def fedbuff(
     max_staleness: int = USUAL_STALENESS,
     **settings: Unpack[Options],
 ) -> FedAvg:
-    """`fedavg` that waits for no client: see `bf.client_parts.buffered`."""
+    """Returns FedBuff: `fedavg` in which the server does not wait for slow clients.
+
+    Time is simulated. `bf.client_parts.buffered` describes `concurrency` and `max_staleness`.
+    """
     if settings.get("deadline") is not None:
         raise InputError("FedBuff waits for no client, so it takes no `deadline`.")
     spread = settings.pop("speed_spread", None)
     part = parts.buffered(USUAL_SPREAD if spread is None else spread, concurrency, max_staleness)
-    return _with(part, model, settings)
+    return _fedavg_with_part(part, model, settings)
 
 
-def _with(part: ClientPart, model: Model, settings: Options) -> FedAvg:
+def _fedavg_with_part(part: ClientPart, model: Model, settings: Options) -> FedAvg:
     chain = [*settings.get("client_parts", ()), part]
     return fedavg(model, **(settings | Options(client_parts=chain)))

@@ -1,4 +1,4 @@
-"""Gives a model its input, where the features keep their columns apart."""
+"""Turns separately encoded columns, such as ids and sequences, into a model's input."""
 
 import functools
 from collections.abc import Mapping
@@ -16,15 +16,16 @@ from beamfed.graph.net import Model, Net
 from beamfed.learning import limits
 
 _ID_WIDTH = 8
-# A client meets few of the ids, so the mean over clients shrinks each row's step. Multiplying the
-# rows by this makes their rate its square times that of the other weights.
+# Each client sees few of the ids, so averaging over clients shrinks the step of each embedding row.
+# Multiplying the rows by this gain multiplies their effective learning rate by its square.
 _ID_GAIN = 4.0
-_ID_DEVIATION = 0.01  # of an embedding's first values
+_ID_DEVIATION = 0.01  # The standard deviation of an embedding's initial values.
 
 
 def fed(model: Model, features: Features) -> Model:
-    """The model as a function of (net, `features.x`)."""
-    if not may_choose(model) if features.by_name else names_its_columns(model):
+    """Returns the model as a function of (net, x), where x is what `features.x` gives."""
+    suits_features = may_choose(model) if features.by_name else not names_its_columns(model)
+    if not suits_features:
         earlier = "its columns by name" if features.by_name else "one `x`"
         raise InputError(
             f"The model of the earlier run takes {earlier}, and this one does not. "
@@ -41,10 +42,11 @@ def _by_name(model: Model, features: Features, net: Net, columns: Mapping[str, V
 
 
 def _joined(model: Model, features: Features, net: Net, columns: Mapping[str, Value]) -> Any:
-    """One `x`, with an embedding in the place of each id.
+    """Calls the model with all columns joined into one `x`, and each id replaced by its embedding.
 
-    A lone sequence keeps its steps, and its mask is `net.mask`. Beside other columns, or for a
-    model that cannot follow a sequence, a list of ids is the mean of their embeddings.
+    If the only column is a sequence, it keeps its axis of steps, and `net.mask` marks the real
+    steps. A list of ids becomes the mean of their embeddings if there are other columns, or if the
+    model cannot read sequences.
     """
     first, *others = features.encodings
     if isinstance(first, Integers):  # the tokens of a language model
@@ -68,7 +70,10 @@ def _joined(model: Model, features: Features, net: Net, columns: Mapping[str, Va
 
 
 def _near_zero(rng: np.random.Generator, shape: tuple[int, ...]) -> Value:
-    """An id that training never meets should add little. All zeros would give a ReLU no slope."""
+    """Returns small initial embeddings, so that an id that training never sees has little effect.
+
+    They are not all zero, since a ReLU would then pass no gradient.
+    """
     table = rng.standard_normal(shape, np.float32) * np.float32(_ID_DEVIATION / _ID_GAIN)
     table[0] = 0
     return table

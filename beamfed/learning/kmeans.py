@@ -18,11 +18,13 @@ from beamfed.learning import limits
 from beamfed.learning.algorithm import Noising, Program, select
 
 _BATCH = 1024
-_SPLIT_STEP = 0.01  # of a cluster's radius
+_SPLIT_STEP = 0.01  # How far apart the parts of a split cluster start, as a share of its radius.
 
 
 @dataclass(frozen=True)
 class KMeans:
+    """The federated k-means algorithm. `kmeans` creates it, and documents the fields."""
+
     clusters: int
     memory: float
     labelled: ClassVar[bool] = False
@@ -84,16 +86,18 @@ class KMeans:
         return Program(state, {"next": next_round, "evaluate": evaluate, "predict": predict})
 
     def _moved(self, state: Any, totals: Any) -> Any:
+        """Returns the next state, with each centroid moved to the mean of its rows."""
         old, kept = state["weights"]["centroids"], self.memory * state["sizes"]
         sizes = kept + totals["sizes"]
         means = (kept[:, None] * old + totals["sums"]) / sizes[:, None]
-        # An empty cluster moves beside the costliest, and takes a part of it in the next round.
-        # That is also how the clusters begin, so that no client's row is ever a centroid.
+        # An empty cluster's centroid moves next to that of the cluster with the highest cost (the
+        # sum of squared distances), and takes some of its rows in the next round. All clusters
+        # begin in this way, so a centroid is never initialized from a client's row.
         empty, costliest = (sizes < 1)[:, None], totals["costs"].argmax()
         radius = ops.sqrt(totals["costs"][costliest] / totals["sizes"][costliest] / old.shape[1])
         steps = _SPLIT_STEP * radius * ops.random_normal(ops.random_key("split"), old.shape)
         centroids = ops.cast(ops.where(empty, means[costliest] + steps, means), np.float32)
-        # The sizes of a cluster that is about to be split say nothing about its parts.
+        # Forget the size of a cluster that is being split: it says nothing about its parts.
         sizes = ops.where(empty.any() & (ops.arange(self.clusters) == costliest), 0, sizes)
         after = {"weights": {"centroids": centroids}, "sizes": sizes, "round": state["round"]}
         return {**select(totals["sizes"].sum() > 0, after, state), "round": state["round"] + 1}
@@ -105,6 +109,7 @@ def _squared_distances(centroids: Value, x: Value) -> Value:
 
 
 def _by_cluster(centroids: Value, x: Value) -> dict[str, Value]:
+    """Returns each cluster's sum of rows, number of rows and sum of squared distances."""
     squared = _squared_distances(centroids, x)
     members = ops.one_hot(squared.argmin(1), centroids.shape[0])
     return {
@@ -126,10 +131,15 @@ def _metrics(totals: Any) -> dict[str, Value]:
 
 
 def kmeans(clusters: int, *, memory: float = 0.5) -> KMeans:
-    """Clusters the encoded features. The loss is a row's squared distance to its centroid.
+    """Returns the federated k-means algorithm, which clusters the encoded features.
 
-    A centroid is the mean of its rows in this round and in earlier ones, whose weight is
-    multiplied by `memory` each round. With 0 and the whole population, this is Lloyd's algorithm.
+    The loss is a row's squared distance to its centroid. A centroid is the weighted mean of its
+    rows in this round and in earlier rounds.
+
+    Args:
+      clusters: The number of clusters.
+      memory: Each round multiplies the weight of earlier rounds' rows by this factor. With 0, and
+        the whole population as the cohort, this is Lloyd's algorithm.
     """
     limits.check_within("`clusters`", clusters, limits.CLUSTERS)
     check_share("The memory of k-means", memory)

@@ -1,4 +1,4 @@
-"""The most that the built-in models and algorithms take. docs/training.md lists these."""
+"""Upper limits on the built-in models and algorithms. docs/training.md lists them."""
 
 from beamfed.errors import InputError, check_count
 
@@ -7,8 +7,8 @@ LOCAL_STEPS = 1_000_000_000
 CLUSTERS = 50_000
 LAYERS = 1_000
 UNITS = 1_000_000
-WEIGHTS = 2**28  # 1 GiB, of which a round holds several copies
-STEP_BYTES = 2 * 2**30  # of what a model computes from one batch
+WEIGHTS = 2**28  # This is 1 GiB in float32, and a round holds several copies.
+STEP_BYTES = 2 * 2**30  # The size of all tensors that a model computes from one batch.
 
 
 def check_within(what: str, count: int, limit: int) -> None:

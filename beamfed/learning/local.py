@@ -1,4 +1,4 @@
-"""A client's part of a round of federated averaging."""
+"""One client's local training in a round of federated averaging."""
 
 import functools
 from collections.abc import Callable
@@ -16,14 +16,14 @@ from beamfed.learning.optimizers import Optimizer
 from beamfed.learning.step_limit import limited
 from beamfed.learning.task import Task, Weights
 
-# A term of a client's objective, from its weights and those with which it started the round.
+# A term to add to a client's loss, from its current weights and its weights at the round's start.
 Penalty: TypeAlias = Callable[[Weights, Weights], Value]
 _ALL_ROWS = np.iinfo(np.int32).max
 
 
 @dataclass(frozen=True)
 class Proximal:
-    """FedProx's term (Li et al., 2020): mu / 2 times the squared distance from the start."""
+    """FedProx's penalty (Li et al., 2020): mu / 2 times the squared distance from the start."""
 
     mu: float
 
@@ -32,7 +32,11 @@ class Proximal:
 
 
 def drifted(weights: Weights, drift: Weights) -> dict[str, Value]:
-    """The new values of those statistics that have a drift."""
+    """Returns the statistics that `drift` names, with their changes added.
+
+    A statistic is a weight that the model sets itself, such as a running mean. Its drift is its
+    change over a client's training. Integer statistics are rounded.
+    """
 
     def moved(weight: Value, change: Value) -> Value:
         new = ops.cast(weight, np.float64) + change
@@ -42,19 +46,28 @@ def drifted(weights: Weights, drift: Weights) -> dict[str, Value]:
 
 
 class ClientStep(Protocol):
-    """What a client does with one batch."""
+    """One step of local training, on one batch.
+
+    The carry is the dict that passes from step to step: see `LocalTraining._trained`.
+    """
 
     def init(self, start: Weights) -> Any:
-        """What it carries from step to step within a round, as the carry's `optimizer`."""
+        """Returns the step's state at the start of a round. It is the carry's `optimizer`."""
 
     def __call__(
         self, weights: Weights, start: Weights, finished: Value, carry: Any, batch: Any
     ) -> Any:
-        """The next carry. `start` is the trainable part of the server's `weights`."""
+        """Returns the next carry.
+
+        `weights` are the server's weights, `start` is their trainable part, and `finished` is the
+        number of rounds before this one.
+        """
 
 
 @dataclass(frozen=True)
 class GradientStep:
+    """A step of an optimizer along the gradient of the loss plus any penalty."""
+
     task: Task
     optimizer: Optimizer
     penalty: Penalty | None
@@ -87,6 +100,8 @@ class GradientStep:
 
 @dataclass(frozen=True)
 class LocalTraining:
+    """A client's training in one round: some epochs of steps over its shuffled rows."""
+
     task: Task
     step: ClientStep
     epochs: int
@@ -94,13 +109,16 @@ class LocalTraining:
     dropout: float
     private: bool
     most_steps: int | None = None
-    is_late: Value | None = None  # if it is, the client's result is left out
-    turn: Value | None = None  # of a client that trains several times in one computation
+    is_late: Value | None = None  # If true, the client missed the deadline and is left out.
+    # For a client that trains several times in one computation, this numbers the times, so that
+    # each gets its own random keys.
+    turn: Value | None = None
 
     def __call__(self, weights: Weights, finished: Value, rows: Rows) -> dict[str, Any]:
-        """The update, the change in the statistics, and metrics.
+        """Trains the client, and returns its `update`, `drift`, `loss`, `examples` and `counts`.
 
-        All are zero for a client that drops out or whose result is not finite.
+        The first four are zero if the client drops out, is late, or has a result that is not
+        finite. `finished` is the number of rounds before this one.
         """
         start, statistics = (
             {name: weights[name] for name in self.task.model.names(role)}
@@ -113,7 +131,8 @@ class LocalTraining:
             end["statistics"],
             statistics,
         )
-        # One pass over the update, which also catches values that would overflow when weighted.
+        # Checking the sum of squares takes one pass over the update, and also catches values that
+        # would overflow when they are weighted.
         squares = sum(ops.dot(x, x) for x in map(ops.ravel, tree.leaves((update, drift))))
         counted = finite = ops.isfinite(squares) & ops.isfinite(end["loss"])
         events = {"clients": True, "dropped": ~finite}
@@ -139,13 +158,14 @@ class LocalTraining:
         }
 
     def steps(self, rows: Rows) -> Value:
+        """Returns the number of steps that the client takes in a round."""
         size = min(self.batch_size or _ALL_ROWS, _ALL_ROWS)
         batches = ops.cast(ops.maximum(rows.count() - 1, 0) // size + 1, np.int64)
         steps = batches * self.epochs
         return steps if self.most_steps is None else ops.minimum(steps, self.most_steps)
 
     def rows_trained(self, rows: Rows) -> Value:
-        """A row counts each time that it is in a batch."""
+        """Returns the number of rows in all of a round's batches, with repeats counted."""
         used, passes = self._work(rows.count())
         return ops.cast(used, np.float32) * passes
 
@@ -154,7 +174,7 @@ class LocalTraining:
         return key if self.turn is None else ops.fold_in(key, self.turn)
 
     def _work(self, rows: Value) -> tuple[Value, Value]:
-        """How many different rows a client trains on, and how often on each, on average."""
+        """Returns how many distinct rows a client trains on, and its mean passes over them."""
         if self.most_steps is None:
             return rows, self.epochs
         whole, rest = (ops.cast(x, np.float32) for x in self._capped(rows))
@@ -162,7 +182,7 @@ class LocalTraining:
         return ops.where(whole > 0, rows, self._capped(rows)[1]), passes
 
     def _capped(self, rows: Value) -> tuple[Value, Value]:
-        """The whole epochs that fit within `most_steps`, and the rows of the one that is cut."""
+        """Returns how many whole epochs fit in `most_steps`, and the rows of the partial epoch."""
         assert self.most_steps is not None
         size = min(self.batch_size or _ALL_ROWS, _ALL_ROWS)
         batches = ops.maximum(rows - 1, 0) // size + 1
@@ -172,6 +192,7 @@ class LocalTraining:
     def _trained(
         self, weights: Weights, start: Weights, statistics: Weights, finished: Value, rows: Rows
     ) -> Any:
+        """Runs all epochs, and returns the last carry."""
         rows = self.task.packed(rows)
 
         step = functools.partial(self.step, weights, start, finished)
@@ -181,10 +202,10 @@ class LocalTraining:
             if not self.batch_size:
                 return rows.batch(_ALL_ROWS).reduce(carry, safe_step)
             order = ops.fold_in(self._key("shuffle"), index)
-            shuffled = rows.shuffle(order) if self.most_steps is None else some(order, index)
+            shuffled = rows.shuffle(order) if self.most_steps is None else within_cap(order, index)
             return shuffled.batch(min(self.batch_size, _ALL_ROWS)).reduce(carry, safe_step)
 
-        def some(order: Value, index: Value) -> Rows:
+        def within_cap(order: Value, index: Value) -> Rows:
             whole, rest = self._capped(rows.count())
             places = ops.arange(ops.where(index < whole, rows.count(), rest))
             chosen = ops.take(ops.random_permutation(order, rows.count()), places, 0)

@@ -20,6 +20,8 @@ __all__ = ["cnn", "linear", "lstm", "mlp"]
 
 @dataclass(frozen=True)
 class Mlp:
+    """Dense ReLU layers and a linear output layer. With no hidden layer, it is a linear model."""
+
     wants_scaled_arrays: ClassVar[bool] = True
     pools_ids: ClassVar[bool] = True
     hidden: tuple[int, ...]
@@ -42,6 +44,8 @@ class Mlp:
 
 
 class Cnn:
+    """Two convolutions with pooling, a dense layer and a linear output layer."""
+
     wants_scaled_arrays = True
     reads_images = True
 
@@ -56,7 +60,8 @@ class Cnn:
         for name, filters in (("conv1", 32), ("conv2", 64)):
             kernel = net.weight(f"{name}/kernel", (5, 5, x.shape[-1], filters))
             bias = net.weight(f"{name}/bias", (filters,), 0.0)
-            # The same function as pooling after the bias and the ReLU, on a quarter of the values.
+            # Pooling commutes with the bias and the ReLU. Pooling first leaves them a quarter of
+            # the values to work on.
             x = ops.relu(ops.max_pool(ops.conv2d(x, kernel)) + bias)
         x = ops.reshape(x, (None, -1))
         count = _dense_weights(x.shape[1], 512, net.outputs)
@@ -72,6 +77,8 @@ class Cnn:
 
 @dataclass(frozen=True)
 class Lstm:
+    """Stacked LSTM layers and a linear output layer."""
+
     wants_scaled_arrays: ClassVar[bool] = True
     reads_characters: ClassVar[bool] = True
     hidden: tuple[int, ...]
@@ -93,7 +100,7 @@ class Lstm:
         x = ops.swapaxes(x, 0, 1)
         if is_text:
             table = net.weight("embedding", (net.outputs, self.embedding), _standard_normal)
-            # Other data may have tokens past the table's end.
+            # Data other than the training data may have tokens past the end of the table.
             x = ops.take(table, x if net.outputs == BYTES else ops.minimum(x, net.outputs - 1), 0)
         mask = None if net.mask is None else ops.transpose(net.mask)[..., None]
         for number, units in enumerate(self.hidden, 1):
@@ -110,13 +117,13 @@ class Lstm:
 
 
 def _lstm_layer(net: Net, x: Value, units: int, name: str, mask: Value | None) -> Value:
-    """From [steps, batch, values] to [steps, batch, units]. A masked step keeps the state."""
+    """Maps [steps, batch, values] to [steps, batch, units]. A masked step keeps the state."""
     recurrent = net.weight(f"{name}/recurrent", (units, 4 * units))
 
     def step(carry: tuple[Value, Value], projected: Value) -> tuple[tuple[Value, Value], Value]:
         hidden, cell = carry
         enter, forget, new, leave = ops.split(projected + ops.matmul(hidden, recurrent), 4, -1)
-        # The 1 makes a new cell remember (Jozefowicz et al., 2015).
+        # A forget bias of 1 makes an untrained cell remember (Jozefowicz et al., 2015).
         cell = ops.sigmoid(forget + 1) * cell + ops.sigmoid(enter) * ops.tanh(new)
         hidden = ops.sigmoid(leave) * ops.tanh(cell)
         return (hidden, cell), hidden
@@ -138,7 +145,7 @@ def _standard_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Value:
 
 
 def _dense_weights(*widths: int) -> int:
-    """How many weights the dense layers between these widths have."""
+    """Returns the number of weights, biases included, of dense layers between these widths."""
     return sum((int(a or 0) + 1) * int(b) for a, b in itertools.pairwise(widths))
 
 
@@ -158,25 +165,37 @@ def _checked_layers(model: str, hidden: Sequence[int]) -> tuple[int, ...]:
 
 
 def linear() -> Model:
-    """Softmax regression, or linear regression."""
+    """Returns a linear model: softmax regression for classes, or linear regression for numbers."""
     return Mlp(())
 
 
 def mlp(hidden: Sequence[int] = (200, 200)) -> Model:
-    """Dense ReLU layers: by default the 2NN of McMahan et al. (2017)."""
+    """Returns a multilayer perceptron of dense ReLU layers.
+
+    Args:
+      hidden: The size of each hidden layer. The default is the 2NN of McMahan et al. (2017).
+    """
     return Mlp(_checked_layers("mlp", hidden))
 
 
 def cnn() -> Model:
-    """5x5x32, pool, 5x5x64, pool, dense 512: the CNN of McMahan et al. (2017)."""
+    """Returns the convolutional network of McMahan et al. (2017), for one column of images.
+
+    It has two 5x5 convolutions, with 32 and 64 filters and each followed by max pooling, and then a
+    dense layer of 512 units.
+    """
     return Cnn()
 
 
 def lstm(hidden: Sequence[int] = (128,), embedding: int = 32) -> Model:
-    """LSTM layers that predict the next character of a text column, or the next token.
+    """Returns an LSTM model, for one column of text, tokens or arrays of shape [steps, values].
 
-    With a label, they predict it from their last state, after text or an array [steps, values].
-    They pass over the padding of lists of unequal length.
+    Without a label, it predicts the next character or token. With a label, it predicts the label
+    from its last state. It skips the padding of lists of unequal length.
+
+    Args:
+      hidden: The size of each LSTM layer.
+      embedding: The size of a character's or token's embedding, when it predicts the next one.
     """
     layers = _checked_layers("lstm", hidden)
     limits.check_within("The embedding of lstm", embedding, limits.UNITS)

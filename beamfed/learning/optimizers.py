@@ -1,7 +1,7 @@
-"""Optimizers: a pair of pure functions over explicit state. Each serves clients and the server.
+"""Optimizers for the clients and the server. Each is two pure functions over explicit state.
 
-A client starts each round with a new state. The server's gradient is the mean of the clients'
-updates, where an update is the weights that a client got less those that it reached.
+A client starts each round with a fresh state. The server's gradient is the mean of the clients'
+updates, where an update is the weights that a client received minus its weights after training.
 """
 
 from dataclasses import dataclass
@@ -17,15 +17,19 @@ from beamfed.learning.schedules import Schedule
 
 
 class Optimizer(Protocol):
+    """What `fedavg` needs of an optimizer. A user's own class needs only these two methods."""
+
     def init(self, weights: Any) -> Any:
-        """The first state."""
+        """Returns the optimizer's first state."""
 
     def step(self, state: Any, weights: Any, gradients: Any, finished: Value) -> tuple[Any, Any]:
-        """The next state and weights. `finished` counts the rounds before this one."""
+        """Returns the next state and weights. `finished` is the number of earlier rounds."""
 
 
 @dataclass(frozen=True, repr=False)
 class _Descent:
+    """The shared part of the built-in optimizers: the rate, its schedule and weight decay."""
+
     rate: float | None
     momentum: float
     weight_decay: float
@@ -44,6 +48,7 @@ class _Descent:
         return f"{name}({self.rate and float(self.rate)}{others})"
 
     def rate_at(self, finished: Value) -> Value:
+        """Returns the scheduled rate after `finished` rounds."""
         if self.rate is None:
             raise InputError("Only the clients' bf.sgd() may be left without a rate. Give one.")
         rate: Value = float(self.rate)
@@ -58,7 +63,7 @@ class _Descent:
                 lambda g, w: g + float(self.weight_decay) * w, gradients, weights
             )
         state, directions = self._directions(state, gradients)
-        # In this form the backend folds the step into the product that gives the gradient.
+        # Keep this form: the backend fuses it with the matrix product that gives the gradient.
         return state, map_structure(lambda w, d: w - rate * d, weights, directions)
 
     def _directions(self, state: Any, gradients: Any) -> tuple[Any, Any]:
@@ -67,6 +72,8 @@ class _Descent:
 
 @dataclass(frozen=True, repr=False)
 class Sgd(_Descent):
+    """Stochastic gradient descent, with optional momentum."""
+
     def init(self, weights: Any) -> Any:
         return map_structure(ops.zeros_like, weights) if self.momentum else ()
 
@@ -79,7 +86,10 @@ class Sgd(_Descent):
 
 @dataclass(frozen=True, repr=False)
 class Adaptive(_Descent):
-    """Algorithm 2 of Reddi et al. (2021), "Adaptive Federated Optimization": no bias correction."""
+    """Adagrad, Adam or Yogi, without bias correction.
+
+    This is Algorithm 2 of Reddi et al. (2021), "Adaptive Federated Optimization".
+    """
 
     rule: Literal["adagrad", "adam", "yogi"]
     beta2: float
@@ -115,15 +125,16 @@ class Adaptive(_Descent):
 
 @dataclass(frozen=True)
 class Damped:
-    """SGD whose rate falls when a client meets large gradients, so that it cannot blow up.
+    """SGD whose rate falls when a client meets large gradients, so that training cannot diverge.
 
-    The rate is at most `reach` over the root of the sum of the squared gradients of this round, as
-    in AdaGrad-Norm (Ward et al., 2019). So no gradient moves the weights further than `reach`.
+    As in AdaGrad-Norm (Ward et al., 2019), the rate is at most `reach` divided by the root of the
+    sum of this round's squared gradients. So no gradient moves the weights further than `reach`.
     """
 
     plain: Sgd
     reach: float = 0.3
-    # The reach shrinks as the rounds pass, and with it the noise in the model.
+    # The reach is divided by sqrt(1 + finished rounds / settling_rounds), so that the model's noise
+    # shrinks as training goes on.
     settling_rounds: int = 10
 
     def init(self, weights: Any) -> Any:
@@ -147,7 +158,19 @@ def sgd(
     weight_decay: float = 0.0,
     schedule: Schedule | None = None,
 ) -> Optimizer:
-    """`v = momentum * v + g + weight_decay * w`, and then `w -= rate * v`."""
+    """Returns the optimizer of stochastic gradient descent.
+
+    For weights `w` with the gradient `g`, a step computes `v = momentum * v + g + weight_decay * w`
+    and then `w -= rate * v`.
+
+    Args:
+      rate: The learning rate. The clients' optimizer may leave it out, and then gets a rate that
+        suits the model and the data.
+      momentum: The share of the velocity `v` that carries over to the next step.
+      weight_decay: This multiple of the weights is added to the gradient.
+      schedule: A function from the number of finished rounds to a factor for the rate, such as one
+        from `bf.schedules`.
+    """
     return Sgd(rate, momentum, weight_decay, schedule)
 
 
@@ -160,7 +183,19 @@ def adam(
     weight_decay: float = 0.0,
     schedule: Schedule | None = None,
 ) -> Optimizer:
-    """Divides the mean gradient by the root of a running mean of its square, plus `tau`."""
+    """Returns the Adam optimizer, without bias correction (Reddi et al., 2021).
+
+    A step is `w -= rate * m / (sqrt(v) + tau)`, where `m` is a running mean of the gradient and `v`
+    is a running mean of its square.
+
+    Args:
+      rate: The learning rate.
+      momentum: The decay of `m`, often called beta1.
+      beta2: The decay of `v`.
+      tau: Keeps the divisor above zero. `v` starts at its square.
+      weight_decay: As in `bf.sgd`.
+      schedule: As in `bf.sgd`.
+    """
     return Adaptive(rate, momentum, weight_decay, schedule, "adam", beta2, tau)
 
 
@@ -173,7 +208,11 @@ def yogi(
     weight_decay: float = 0.0,
     schedule: Schedule | None = None,
 ) -> Optimizer:
-    """Like `adam`, but the second moment moves by a step that the gradient alone sizes."""
+    """Returns the Yogi optimizer, which takes the same arguments as `bf.adam`.
+
+    It differs from Adam only in the second moment `v`, which moves towards the squared gradient
+    `g**2` in steps of `(1 - beta2) * g**2`, however far away it is.
+    """
     return Adaptive(rate, momentum, weight_decay, schedule, "yogi", beta2, tau)
 
 
@@ -185,5 +224,8 @@ def adagrad(
     weight_decay: float = 0.0,
     schedule: Schedule | None = None,
 ) -> Optimizer:
-    """Divides the gradient by the root of the sum of all its squares so far, plus `tau`."""
+    """Returns the Adagrad optimizer, whose arguments mean the same as those of `bf.adam`.
+
+    It divides the gradient by `sqrt(v) + tau`, where `v` sums all squared gradients so far.
+    """
     return Adaptive(rate, momentum, weight_decay, schedule, "adagrad", 0.0, tau)

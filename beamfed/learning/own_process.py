@@ -1,4 +1,4 @@
-"""`bf.process`, which makes a round of the user's own into a process or a training algorithm."""
+"""`bf.process`, which turns a user's round function into a process or a training algorithm."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -25,10 +25,13 @@ Batch = Mapping[str, Value]
 
 
 class BoundModel:
-    """A model that is fitted to the data's columns. A batch is a dict of them, as they are stored.
+    """A model that is fitted to the data's columns, as a round of `bf.process` receives it.
 
-    `weights` has the first value of each weight that may change, by name. The methods take such a
-    dict, and supply the frozen weights themselves.
+    Its methods take a dict of weights like `weights`, and supply the frozen weights themselves. A
+    batch is a dict of columns, as they are stored.
+
+    Attributes:
+      weights: The initial value of each weight that may change, by name.
     """
 
     def __init__(self, task: Task) -> None:
@@ -37,23 +40,29 @@ class BoundModel:
         self.weights = {name: w for name, w in changing.items() if name not in self._fixed}
 
     def loss(self, weights: Weights, batch: Batch, key: Value | None = None) -> Value:
-        """The batch's mean loss in training. `key` is for dropout; by default, the client's."""
+        """Returns the batch's mean loss, with the model in training mode.
+
+        `key` is the random key for dropout. The default is the client's key for this round.
+        """
         return self.loss_and_statistics(weights, batch, key)[0]
 
     def loss_and_statistics(
         self, weights: Weights, batch: Batch, key: Value | None = None
     ) -> tuple[Value, dict[str, Value]]:
-        """With the new values of the weights that the model sets itself, such as running means."""
+        """Returns what `loss` does, and the new values of the model's statistics.
+
+        Statistics are the weights that the model sets itself, such as running means.
+        """
         key = ops.random_key("model") if key is None else key
         loss, statistics = self._task.loss(self._whole(weights), dict(batch), key)
         return loss, {name: value for name, value in statistics.items() if name in self.weights}
 
     def apply(self, weights: Weights, batch: Batch) -> Value:
-        """The model's outputs outside training, such as logits."""
+        """Returns the model's outputs for the batch, such as logits, in inference mode."""
         return self._task.model.predict(self._whole(weights), self._task.x(dict(batch)))
 
     def labels(self, batch: Batch) -> Value:
-        """As a `loss` gets them. A class that is not known, and padding, are -1."""
+        """Returns the batch's labels as a loss gets them. Unknown classes and padding are -1."""
         objective = self._task.objective
         return objective.targets(objective.cells_of(batch, self._task.x(dict(batch))))
 
@@ -63,7 +72,7 @@ class BoundModel:
 
 @dataclass
 class OwnProcess:
-    """`process` makes one, and describes the fields."""
+    """A training algorithm with a user's round. `process` creates it, and documents the fields."""
 
     round: Callable[..., Any]
     first_state: Callable[[BoundModel], Mapping[str, Any]] | None
@@ -113,7 +122,7 @@ class OwnProcess:
         computations |= task.computations(placed)
         if own := self.evaluate:
             with blamed_on(own):
-                computations["evaluate"] = _beside(
+                computations["evaluate"] = _with_own_metrics(
                     computations["evaluate"],
                     lambda state, *rest: own(model, federated_map(without_fixed, state), *rest),
                     types,
@@ -123,8 +132,8 @@ class OwnProcess:
         return Program(state, computations, frozen=task.model.frozen)
 
 
-def _beside(usual: Computation, own: Callable[..., Any], types: Sequence[Type]) -> Any:
-    """The usual evaluation, with the user's metrics among those of `test`."""
+def _with_own_metrics(usual: Computation, own: Callable[..., Any], types: Sequence[Type]) -> Any:
+    """Returns the usual evaluation, with the user's metrics added to its `test` metrics."""
 
     def joined(test: Any, more: Any) -> Any:
         if not (tree.is_container(more) and all(name for name, _ in tree.fields_of(more))):
@@ -151,21 +160,26 @@ def process(
     metrics: Mapping[str, Measure] | None = None,
     class_weight: str | Mapping[Any, float] | None = None,
 ) -> Callable[[Callable[..., Any]], Any]:
-    """Decorates a round, `(state, data) -> (state, output)`, for `bf.run`. It needs no types.
+    """Returns a decorator that makes a round function into a process, for `bf.run`.
 
-    With a `model`, the round is `(model, state, data)`, where that `model` is a `BoundModel`. The
-    result is then an algorithm like `bf.fedavg(model)`: it is tested on held-out data, and its run
-    can be evaluated and exported.
+    The round is a function `(state, data) -> (state, output)`. Its types are inferred.
+
+    With a `model`, the round takes `(model, state, data)` instead, and its first argument is a
+    `BoundModel`. The result is then an algorithm like `bf.fedavg(model)`: it is tested on held-out
+    data, and its run can be evaluated and exported.
 
     Args:
       state: The first state, or a function that computes it at the server. With a `model`, it is a
-        function of the `BoundModel`, and gives a dict with `weights`. By default it has only those.
-      model: As in `bf.fedavg`, and so are the arguments from `freeze` on.
+        function of the `BoundModel` that returns a dict with the key `weights`, and by default the
+        state holds only the weights.
+      model: A model, as in `bf.fedavg`.
       client_state: Each client's first state, or a function that computes it at the client. With a
-        `model`, it is a function of that. The round then takes and returns `mine`, each client's
-        own state, after the server's.
-      evaluate: A function like the round, which gets the test clients and returns a dict of further
-        metrics at the server.
+        `model`, it is a function of the `BoundModel`. The round then takes and returns the clients'
+        states too, right after the server's state.
+      evaluate: A function with the round's parameters. It gets the test clients, and returns a dict
+        of further metrics at the server.
+      freeze: As in `bf.fedavg`, and so are `train_only`, `loss`, `metrics` and `class_weight`.
+        These and `evaluate` need a `model`.
     """
     if model is None:
         if state is None or evaluate or freeze or train_only or loss or metrics or class_weight:
@@ -190,7 +204,7 @@ def process(
         made = OwnProcess(
             one_round, state, model, evaluate, frozen, *scoring, trained, client_state
         )
-        # It takes the round's name, under which a run's spec stores it.
+        # A run's spec stores the algorithm under the round function's name, so it takes that name.
         functools.update_wrapper(made, one_round, updated=())  # type: ignore[arg-type]
         return made
 

@@ -1,7 +1,7 @@
-"""The built-in parts of an algorithm, as a run stores them.
+"""The names under which a run stores the built-in parts of an algorithm.
 
-The words here are a file format. They are written out, and never taken from the name of a class
-or a field, so that renaming one in Python changes no stored run.
+These names are a file format. They are written out here, and never taken from the name of a class
+or a field, so that renaming something in Python changes no stored run.
 """
 
 import dataclasses
@@ -20,9 +20,11 @@ from beamfed.learning.stacking import AtClients
 
 
 class Part(NamedTuple):
-    name: str  # in the spec of a run
-    fields: tuple[str, ...]  # their stored names, in the order of the class's own
-    title: str = ""  # in a run's settings, as `Title(field=value)`, unless it has a `text`
+    """How one built-in class is stored."""
+
+    name: str  # Its name in a run's spec.
+    fields: tuple[str, ...]  # The stored names of its fields, in the class's order.
+    title: str = ""  # A run's settings show it as `Title(field=value)`, unless `text` is given.
     text: Callable[[dict[str, Any]], str] | None = None
 
 
@@ -76,22 +78,24 @@ PARTS: dict[type, Part] = {
     stragglers.Speeds: Part("speeds", ("spread", "deadline"), "Speeds"),
     stragglers.Buffered: Part("buffered", ("spread", "concurrency", "versions"), "Buffered"),
 }
-# Release 1 stored the names of the functions that these models were.
+# In release 1 an imported model was a nested function, and runs stored that function's name. The
+# key says whether the model came from a file.
 _IMPORTED = {True: "as_model.<locals>.model", False: "from_torch.<locals>.model"}
 
 
 def fields_of(part: Any) -> dict[str, Any]:
-    """The values of a built-in part, under their stored names."""
+    """Returns the fields of a built-in part, under their stored names."""
     own = dataclasses.fields(part) if dataclasses.is_dataclass(part) else ()
     values = (getattr(part, field.name) for field in own)
     return dict(zip(PARTS[type(part)].fields, values, strict=True))
 
 
 def settings_of(algorithm: Any) -> dict[str, Any]:
-    """What a resumed run must share with its start, as JSON that is the same in every process."""
+    """Returns the settings that a resumed run must match, as JSON that is equal in any process."""
     if type(algorithm) in PARTS:
         name, fields = PARTS[type(algorithm)].name, fields_of(algorithm)
-        fields.pop("automatic_rate", None)  # where it matters, the plan differs
+        # If this changes the training, it changes the plan too, and plans are compared.
+        fields.pop("automatic_rate", None)
         if "metrics" in fields:
             fields["metrics"] = tuple(f"{key}={setting_of(f)}" for key, f in fields["metrics"])
     else:
@@ -101,6 +105,7 @@ def settings_of(algorithm: Any) -> dict[str, Any]:
 
 
 def setting_of(value: Any) -> Any:
+    """Returns one setting as JSON. A function or a part is described by a string."""
     if isinstance(value, tuple):
         return list(map(setting_of, value))
     if isinstance(value, bool | int | float | str | None):

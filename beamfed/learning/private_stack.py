@@ -1,4 +1,4 @@
-"""The stacks of aggregators for which a private run's epsilon holds."""
+"""Builds a private run's stack of aggregators, and refuses one that would void its guarantee."""
 
 from collections.abc import Sequence
 
@@ -20,9 +20,11 @@ DEFAULT_CLIP = 1.0
 
 
 def private_stack(parts: Sequence[Aggregator], noising: Noising) -> tuple[Aggregator, ...]:
-    """The stack with its noise: changes within each client, one clip, noise, and then the sum.
+    """Returns the stack with a clip and noise added, or raises an InputError if it is unsafe.
 
-    Any other part could lengthen a clipped update, or take something to the server unnoised.
+    The order is: parts that change one client's update, one clip, the noise, and optionally a
+    secure sum. Any other part could lengthen a clipped update, or send the server something without
+    noise.
     """
     before, norm = list(parts), noising.clip
     after = [before.pop()] if before and type(before[-1]) is SecureSum else []
@@ -35,8 +37,9 @@ def private_stack(parts: Sequence[Aggregator], noising: Noising) -> tuple[Aggreg
     for part in before:
         if type(part) not in (AtClients, Quantize, Tap, TopK):
             raise InputError(
-                f"Epsilon would not hold with {part!r} where it is. A private run's aggregators "
-                "are, in order: top_k, quantize or functions of one update; one clip; secure_sum."
+                f"Epsilon would not hold with {part!r} at its place among the aggregators. A "
+                "private run allows, in this order: top_k, quantize or functions of one update; "
+                "one clip; secure_sum."
             )
     if noising.blt is None:
         return (*before, clipping, GaussianNoise(), *after)
@@ -49,6 +52,7 @@ def private_stack(parts: Sequence[Aggregator], noising: Noising) -> tuple[Aggreg
 
 
 def describe_clip(parts: Sequence[Aggregator]) -> str:
+    """Returns the stack's clip in words, for the privacy statement."""
     clipping = next(part for part in parts if isinstance(part, Clip | AdaptiveClip))
     if isinstance(clipping, Clip):
         return f"a norm of {clipping.norm:g}"

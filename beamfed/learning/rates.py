@@ -1,4 +1,4 @@
-"""The clients' rate, when the user names none."""
+"""The clients' default learning rate, for a user who gives none."""
 
 import logging
 from dataclasses import replace
@@ -12,21 +12,28 @@ from beamfed.learning.optimizers import Damped, Optimizer, Sgd
 from beamfed.learning.task import Task
 from beamfed.records.tensors import Array
 
-_WIDE_COLUMNS = 1000  # a step moves the logits in proportion to the columns, so more need less
-_LINEAR_RATE = 0.5  # high enough to learn a category's rare values
-_MOST_TERMS = 100  # a mean of many losses needs a higher rate, but too high a one diverges
+# A step moves the logits in proportion to the number of columns, so a table that is wider than this
+# gets a lower rate.
+_WIDE_COLUMNS = 1000
+# The highest rate for linear regression. It is high enough to learn a category's rare values.
+_LINEAR_RATE = 0.5
+# A loss that is the mean of many terms, one for each class of multi-label data, needs a higher
+# rate. The factor is capped here, since too high a rate diverges.
+_MOST_TERMS = 100
 _log = logging.getLogger(__name__)
 
 
 def usual_rate(model: Model) -> float:
-    """The rate before the data is known. A run's settings record it."""
+    """Returns the default rate before the data is known. A run's settings record this rate."""
     return 1.0 if getattr(model, "reads_characters", False) else 0.1
 
 
 def start_at_shares(model: Model, task: Task) -> Array | None:
-    """With many classes a row, a built-in model starts by giving each its share of the rows.
+    """Sets a built-in model's output bias so that it first predicts each class's share of rows.
 
-    From a half for each, the first steps would be huge. It gives the shares, if it has used them.
+    This applies only to multi-label data with many classes, where starting from a probability of
+    1/2 for each would make the first steps huge. It changes `task` in place, and returns the shares
+    if it used them.
     """
     shares = task.objective.shares
     is_built_in = isinstance(model, models.Mlp | models.Cnn | models.Lstm)
@@ -39,7 +46,10 @@ def start_at_shares(model: Model, task: Task) -> Array | None:
 def with_default_rate(
     client: Sgd, model: Model, task: Task, shares: Array | None, may_damp: bool
 ) -> Optimizer:
-    """The usual rate, except for regression, multi-label data and wide tables."""
+    """Returns the clients' optimizer, with its default rate adjusted to the data.
+
+    The rate is the usual one, except for regression, multi-label data and wide tables.
+    """
     encodings = task.features.encodings
     if task.objective.has_unbounded_gradient:
         rate = _regression_rate(model, encodings)
@@ -48,7 +58,8 @@ def with_default_rate(
             return replace(client, rate=rate)
         _log.info("Clients start at a rate of %.3g, damped. `client.rate` gives plain SGD.", rate)
         return Damped(replace(client, rate=rate))
-    # A rare class curves the loss less than one that half of the rows have, so more of them fit.
+    # A rare class adds less curvature to the loss than a class that half of the rows have, so rare
+    # classes allow a higher rate.
     curvature = 1 if shares is None else float(np.mean(4 * shares * (1 - shares)))
     terms = 1 if task.scoring.loss else min(task.objective.terms, round(_MOST_TERMS / curvature))
     if len(encodings) <= _WIDE_COLUMNS and terms == 1:
@@ -59,12 +70,14 @@ def with_default_rate(
 
 
 def _regression_rate(model: Model, encodings: tuple[Encoding, ...]) -> float:
-    """Least squares is stable at rates below 2 over a row's squared norm, with 1 for the bias.
+    """Returns a rate at which least squares is stable for a typical row.
 
-    This rate suits a typical row, and damping takes care of the others.
+    The rate must be below 2 divided by the row's squared norm, to which the bias adds 1. Damping
+    takes care of the rows that are larger.
     """
     if any(map(_is_image_or_sequence, encodings)):
-        return usual_rate(model)  # Models share weights across these, so the bound is too low.
+        # Models share weights across pixels and steps, so the bound would be far too cautious.
+        return usual_rate(model)
     squared_norm = sum(e.squared_norm if isinstance(e, Tensor) else 1 for e in encodings)
     highest = _LINEAR_RATE if model == models.linear() else usual_rate(model)
     return min(1.5 / (squared_norm + 1), highest)

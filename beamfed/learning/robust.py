@@ -1,7 +1,8 @@
-"""Rules of aggregation that a minority of clients cannot steer. Each ends a stack.
+"""Robust aggregation rules, which a minority of clients cannot steer.
 
-They need every update at once, so one worker holds the cohort's. Clients count equally, since an
-attacker could claim any number of rows.
+A rule must be the last aggregator of a stack. It needs every update at once, so one worker holds
+the updates of the whole cohort. Clients count equally, since an attacker could claim any number of
+rows.
 """
 
 import itertools
@@ -31,11 +32,17 @@ _Z_TABLE = np.array([statistics.NormalDist().cdf(z / 100) for z in range(1, 400)
 
 
 class Robust(BuiltIn):
+    """An aggregator that gathers all updates at the server, and combines them by some rule."""
+
     def combine(self, updates: Value) -> Value:
-        """From a row for each client that reported, of which there is at least one."""
+        """Returns one flat update from a matrix with a row for each client that reported.
+
+        The matrix has at least one row.
+        """
         raise NotImplementedError
 
     def check(self, cohort: int, values: int) -> None:
+        """Raises an InputError unless the rule can take `cohort` updates of `values` numbers."""
         if (size := 4 * cohort * values) > MOST_BYTES:
             raise InputError(
                 f"This rule needs all updates on one worker, and those of a cohort of {cohort:,} "
@@ -51,7 +58,7 @@ class Robust(BuiltIn):
             colluding = federated_value(False, CLIENTS)
 
         def rows(update: Any, weight: Value, colludes: Value) -> Any:
-            """One row, or none if the client is absent."""
+            """Returns the client's flat update as one row, or no row if the client is absent."""
             flat = ops.concatenate([ops.ravel(update[name]) for name in shapes])
             once_or_never = ops.arange(ops.cast(weight != 0, np.int32))
             return tuple(ops.take(x[None], once_or_never, 0) for x in (flat, colludes))
@@ -62,7 +69,7 @@ class Robust(BuiltIn):
         def combined(updates: Value, colludes: Value) -> Any:
             if uploads.colluding is not None:
                 updates = _with_little_is_enough(updates, colludes)
-            # With nobody present there is one row of zeros, so the model does not move.
+            # If no client reported, we add one row of zeros, so that the model does not move.
             missing = ops.cast(ops.size(updates, 0) == 0, np.int32)
             flat = self.combine(
                 ops.concatenate([updates, ops.zeros([missing, ends[-1]], np.float32)])
@@ -78,7 +85,7 @@ class Robust(BuiltIn):
 
 @dataclass(frozen=True)
 class Mean(Robust):
-    """No defence at all, for an attack that needs the updates gathered."""
+    """The plain mean of the gathered updates, for an attack that must see them all."""
 
     def combine(self, updates: Value) -> Value:
         return updates.mean(0)
@@ -96,7 +103,7 @@ class TrimmedMean(Robust):
 
     def combine(self, updates: Value) -> Value:
         count = ops.size(updates, 0)
-        # The small term keeps 0.29 of 100 from being 28.
+        # Without the small term, 0.29 * 100 would be truncated to 28.
         cut = ops.cast(ops.cast(count, np.float64) * self.share + 1e-9, count.dtype)
         return ops.take(ops.sort(updates, 0), cut + ops.arange(count - 2 * cut), 0).mean(0)
 
@@ -106,7 +113,8 @@ class Krum(Robust):
     count: int
 
     def check(self, cohort: int, values: int) -> None:
-        super().check(cohort, max(values, 4 * cohort))  # the distances take room too
+        # The matrix of distances between updates needs memory too.
+        super().check(cohort, max(values, 4 * cohort))
         if cohort < (least := 2 * self.count + 3):
             raise InputError(
                 f"Krum withstands {self.count} attackers only in a `cohort` of {least} or more."
@@ -116,7 +124,7 @@ class Krum(Robust):
         count, wide = ops.size(updates, 0), ops.cast(updates, np.float64)
         squares = ops.square(wide).sum(1)
         distances = squares[:, None] + squares[None, :] - 2 * wide @ wide.T
-        # The nearest to each update is itself, at a distance of 0.
+        # One more neighbour is taken, since each update's nearest is itself, at a distance of 0.
         near = ops.arange(ops.minimum(ops.maximum(count - self.count - 2, 1) + 1, count))
         scores = ops.take(ops.sort(distances, 1), near, 1).sum(1)
         best = ops.take(ops.argsort(scores), ops.arange(ops.maximum(count - self.count, 1)), 0)
@@ -125,7 +133,7 @@ class Krum(Robust):
 
 @dataclass(frozen=True)
 class GeometricMedian(Robust):
-    """By the smoothed Weiszfeld algorithm of Pillutla et al. (2022)."""
+    """The geometric median, by the smoothed Weiszfeld algorithm of Pillutla et al. (2022)."""
 
     def combine(self, updates: Value) -> Value:
         wide = ops.cast(updates, np.float64)
@@ -140,12 +148,16 @@ class GeometricMedian(Robust):
 
 
 def _with_little_is_enough(updates: Value, colludes: Value) -> Value:
-    """Baruch et al. (2019): each attacker's update becomes their mean less z deviations."""
+    """Replaces each attacker's update with the attackers' mean minus z standard deviations.
+
+    This is the attack of Baruch et al. (2019), who also give the rule for z.
+    """
     theirs = ops.cast(colludes, np.float32)[:, None]
     everyone, attackers = ops.cast(ops.size(updates, 0), np.float32), theirs.sum()
     mean = (theirs * updates).sum(0) / ops.maximum(attackers, 1)
     variance = (theirs * ops.square(updates - mean)).sum(0) / ops.maximum(attackers, 1)
-    # So many honest clients must lie further out than the attackers, to give them a majority.
+    # For the attackers to have a majority, this many honest clients must lie further from the mean
+    # than they do.
     supporters = ops.floor(everyone / 2 + 1) - attackers
     share = (everyone - attackers - supporters) / ops.maximum(everyone - attackers, 1)
     z = ops.cast(ops.cast(share, np.float64) > _Z_TABLE, np.float32).sum() / 100
@@ -153,32 +165,40 @@ def _with_little_is_enough(updates: Value, colludes: Value) -> Value:
 
 
 def median() -> Aggregator:
-    """Each value's median over the clients (Yin et al., 2018)."""
+    """Returns an aggregator that takes each value's median over the clients (Yin et al., 2018)."""
     return Median()
 
 
 def trimmed_mean(share: float) -> Aggregator:
-    """Each value's mean, without this share of the clients at each end (Yin et al., 2018)."""
+    """Returns an aggregator that takes each value's trimmed mean over the clients.
+
+    Args:
+      share: The share of the clients to leave out at each end, under 0.5 (Yin et al., 2018).
+    """
     if not (isinstance(share, int | float) and 0 <= share < 0.5):
         raise InputError(f"A trimmed mean cuts a share under 0.5 from each end, not {share!r}.")
     return TrimmedMean(float(share))
 
 
 def krum(count: int) -> Aggregator:
-    """Multi-Krum against `count` attackers: the mean of all but the `count` updates that lie
-    furthest from their neighbours (Blanchard et al., 2017).
+    """Returns the Multi-Krum aggregator (Blanchard et al., 2017).
+
+    It takes the mean of all but the `count` updates that lie furthest from their neighbours.
+
+    Args:
+      count: The number of attackers to withstand. The cohort must be at least `2 * count + 3`.
     """
     check_count("The number of attackers that Krum withstands", count, 0)
     return Krum(int(count))
 
 
 def geometric_median() -> Aggregator:
-    """The point with the least sum of distances to the updates."""
+    """Returns an aggregator that finds the point with the least total distance to the updates."""
     return GeometricMedian()
 
 
 def robust_rule(text: str) -> Aggregator:
-    """The rule that `robust` names."""
+    """Returns the aggregator that a value of `robust` names, such as `krum:3`."""
     name, has_number, number = str(text).partition(":")
     plain = {"median": median, "geometric-median": geometric_median}
     with_number: dict[str, tuple[Callable[[Any], Aggregator], type]] = {

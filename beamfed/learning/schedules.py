@@ -1,4 +1,4 @@
-"""Schedules: functions from the number of finished rounds, a float, to a factor of the rate."""
+"""Learning-rate schedules. Each maps the number of finished rounds, a float, to a factor."""
 
 import math
 from collections.abc import Callable
@@ -39,18 +39,18 @@ class Warmup:
 
 
 def exponential(factor: float) -> Schedule:
-    """Multiplies the rate by `factor` after each round."""
+    """Returns a schedule that multiplies the rate by `factor` after each round."""
     check_positive("The factor of `bf.schedules.exponential`", factor)
     return Exponential(float(factor))
 
 
 def cosine(rounds: int) -> Schedule:
-    """Half a cosine, from the full rate in the first round to zero after so many."""
+    """Returns a schedule that lowers the rate along half a cosine, to 0 after `rounds` rounds."""
     check_count("The length of `bf.schedules.cosine`", rounds, 1)
     return Cosine(int(rounds))
 
 
 def warmup(rounds: int) -> Schedule:
-    """Rises in equal steps, to the full rate in the last of so many rounds."""
+    """Returns a schedule that raises the rate in equal steps, reaching it in round `rounds`."""
     check_count("The length of `bf.schedules.warmup`", rounds, 1)
     return Warmup(int(rounds))

@@ -1,4 +1,8 @@
-"""How aggregators stack: each changes the clients' uploads, and the rest give it their mean."""
+"""The interface of aggregators, and how a stack of them runs.
+
+Each aggregator may change the clients' uploads, and then calls the rest of the stack to get their
+mean. A client is absent if it sends nothing that counts, and then has a weight of 0.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,65 +24,90 @@ from beamfed.learning.algorithm import select
 class Uploads:
     """The clients' updates on their way to the server."""
 
-    update: Any  # at the clients: a float32 tensor for each trainable weight
-    weight: Any  # at the clients: an int32, which is 0 for a client that is absent
-    values: int  # how many numbers a client sends,
-    bits: int = 32  # how wide each is,
-    extra_bytes: int = 0  # and what it sends with them, such as indices
-    bound: Any = None  # at the server: the norm to which the updates are clipped
-    # In a private run: the noise that is still to be added, and the expected size of the cohort.
-    noise_multiplier: float | None = None
-    divisor: float | None = None
-    culprit: Any = None  # at the clients: the place of the part that made the update non-finite
-    colluding: Any = None  # at the clients: whether it is one of a simulated attack's
+    update: Any  # At the clients: a float32 tensor for each trainable weight.
+    weight: Any  # At the clients: an int32, which is 0 for a client that is absent.
+    values: int  # How many numbers a client sends.
+    bits: int = 32  # The width of each of those numbers.
+    extra_bytes: int = 0  # What a client sends besides the numbers, such as their indices.
+    bound: Any = None  # At the server: the norm to which the updates are clipped.
+    noise_multiplier: float | None = None  # In a private run: the noise that is yet to be added.
+    divisor: float | None = None  # In a private run: the expected size of the cohort.
+    # At the clients: the index of the aggregator that made the update non-finite.
+    culprit: Any = None
+    colluding: Any = None  # At the clients: whether the client is part of a simulated joint attack.
 
     def replace(self, **changes: Any) -> "Uploads":
+        """Returns a copy with some fields changed."""
         return replace(self, **changes)
 
     def map(self, function: Callable[[Any], Any], **changes: Any) -> "Uploads":
-        """Applies a function to each client's update."""
+        """Returns a copy with `function` applied to each update, and with other fields changed."""
         return replace(self, update=federated_map(function, self.update), **changes)
 
     @property
     def bytes(self) -> int:
+        """The number of bytes that one client would send."""
         return -(-self.values * self.bits // 8) + self.extra_bytes
 
 
 @dataclass(frozen=True)
 class Aggregated:
-    """What an aggregator gives, all of it at the server."""
+    """The result of an aggregator.
+
+    Attributes:
+      mean: The aggregated update, at the server.
+      state: The aggregator's next state, at the server.
+      metrics: Values at the server, by name. The round reports each as `train/NAME`.
+      taps: Values at the clients, by name, for client parts such as error feedback.
+    """
 
     mean: Any
     state: Any = ()
     metrics: Mapping[str, Any] = field(default_factory=dict)
-    taps: Mapping[str, Any] = field(default_factory=dict)  # these alone are at the clients
+    taps: Mapping[str, Any] = field(default_factory=dict)
 
 
 Rest: TypeAlias = Callable[[Uploads], Any]
 
 
 class Aggregator:
-    """One part of a stack. Where it needs no state, a function of one client's update will do."""
+    """The base class of aggregators, which turn the clients' updates into one mean.
+
+    Subclass it to keep state at the server or to report metrics. To change each update and nothing
+    more, give `fedavg` a plain function of one client's update instead.
+    """
 
     def init(self, weights: Any) -> Any:
-        """The first value of what it keeps at the server."""
+        """Returns the aggregator's first state at the server, given the trainable weights."""
         return ()
 
     def aggregate(self, state: Any, uploads: Uploads, rest: Rest) -> Aggregated:
-        """`rest(uploads)` is the mean by the parts that follow. The last part need not call it.
+        """Aggregates one round's updates, and returns an `Aggregated`.
 
-        Its aggregations leave out the absent clients: those that dropped out, were dropped for a
-        non-finite update, have no rows, or got a weight of 0 from an earlier part.
+        Federated aggregations in this method leave out the absent clients: those that dropped out,
+        were dropped for a non-finite update, have no rows, or got a weight of 0 from an earlier
+        aggregator.
+
+        Args:
+          state: The aggregator's state at the server.
+          uploads: Has each client's `update` and `weight`, placed at the clients.
+          rest: `rest(uploads)` runs the aggregators that follow, and returns their mean. Call it
+            exactly once. Only the last aggregator need not call it.
         """
         raise NotImplementedError
 
 
 class BuiltIn(Aggregator):
-    """A part that heeds the weights itself, and so is spared the cost of hiding absent clients."""
+    """An aggregator that handles absent clients itself, by their weights of 0.
+
+    That saves the cost of hiding those clients from it.
+    """
 
 
 @dataclass(frozen=True)
 class AtClients(BuiltIn):
+    """Applies a user's function to each client's update."""
+
     function: Callable[[Any], Any]
 
     def aggregate(self, state: Any, uploads: Uploads, rest: Rest) -> Aggregated:
@@ -88,7 +117,7 @@ class AtClients(BuiltIn):
                 raise InputError(
                     f"An aggregator returns a dict like the update it got: {', '.join(update)}."
                 )
-            # An absent client's update is zero, of which the function may well make NaN.
+            # An absent client's update is zero, which the function could turn into NaN.
             return map_structure(
                 lambda old, new: ops.where(
                     weight > 0, ops.reshape(ops.cast(new, old.dtype), old.shape), 0
@@ -112,6 +141,7 @@ class Tap(BuiltIn):
 
 
 def as_aggregator(part: Aggregator | Callable[[Any], Any]) -> Aggregator:
+    """Returns `part` as an aggregator, wrapping it if it is a function of one update."""
     if isinstance(part, Aggregator):
         return part
     if isinstance(part, type) or not callable(part):
@@ -123,7 +153,7 @@ def as_aggregator(part: Aggregator | Callable[[Any], Any]) -> Aggregator:
 
 
 def aggregate(parts: Sequence[Aggregator], states: Sequence[Any], uploads: Uploads) -> Aggregated:
-    """Runs a stack. The state is a tuple with an entry for each part."""
+    """Runs a stack of aggregators. `states`, like the result's state, has an entry for each."""
     if not parts:
         return Aggregated(_mean(uploads), (), {"upload_bytes": np.int64(uploads.bytes)})
     if isinstance(parts[0], BuiltIn):

@@ -16,14 +16,16 @@ from beamfed.learning import limits
 from beamfed.learning.task import Task
 from beamfed.records.tensors import Array
 
-Step: TypeAlias = Callable[[Any, Any], Any]  # from the carry and a batch, the next carry
-_ALWAYS_ALLOWED = 256  # rows; whoever chose a model too large for these has the memory for it
+Step: TypeAlias = Callable[[Any, Any], Any]  # Maps the carry and a batch to the next carry.
+# A batch of this many rows is never refused. If it exceeds the limit, the model is very large, and
+# we assume that the user has the memory for it.
+_ALWAYS_ALLOWED = 256
 
 
 def limited(step: Step, task: Task, batch_size: int, *, private: bool) -> Step:
-    """A batch past the limit is an error.
+    """Returns `step` with a check that fails if a batch is over the memory limit.
 
-    A private run may not fail on what a client holds, so there the client is dropped instead.
+    A private run must not fail because of what a client holds, so it drops the client instead.
     """
     is_text = task.objective.makes_input
     if not is_text and 0 < batch_size <= _ALWAYS_ALLOWED:
@@ -40,7 +42,7 @@ def limited(step: Step, task: Task, batch_size: int, *, private: bool) -> Step:
 
     def refusing(carry: Any, batch: Any) -> Any:
         fits = _REQUIRE(is_within(batch), message=_refusal(most, is_text))
-        # The batch passes through a check, so that the refusal comes before the work.
+        # The step depends on the checked batch, so that the refusal comes before the work.
         return step(carry, tree.map_structure(lambda x: ops.check(x, fits, "too large"), batch))
 
     def dropping(carry: Any, batch: Any) -> Any:
@@ -53,7 +55,7 @@ def limited(step: Step, task: Task, batch_size: int, *, private: bool) -> Step:
 
 
 def _bytes_for_each(task: Task) -> int:
-    """The input and what the model computes from it, for one row, or one character of a text."""
+    """Estimates the bytes of the input and activations for one row, or one character of text."""
     x = tracing.trace(lambda rows: task.x(rows.stack()), task.data_type).result
     forward = tracing.trace(task.model.predict, tracing.type_of(task.model.weights), x).function
     allocating = (op for op in forward.walk() if op.definition.memory == "new")
@@ -63,11 +65,12 @@ def _bytes_for_each(task: Task) -> int:
     return sum(
         math.prod(size or 1 for size in tensor.shape or ()) * tensor.dtype.itemsize
         for tensor in tensors
-        if tensor.size is None  # the others do not grow with the batch
+        if tensor.size is None  # Tensors of a fixed size do not grow with the batch.
     )
 
 
 def _refusal(most: int, is_text: bool) -> str:
+    """Returns the error message. It is stored in the plan, so changing it changes the plan."""
     unit = "characters with their padding" if is_text else "rows"
     message = (
         f"A batch is past the limit of {limits.STEP_BYTES / 2**30:g} GiB for one step, which for "
@@ -82,7 +85,7 @@ def _require_type(condition: TensorType, *, message: str) -> TensorType:
 
 
 def _require(condition: Array, message: str) -> Array:
-    """Unlike `ops.check`, it blames the user's input."""
+    """Fails unless `condition` holds. Unlike `ops.check`, it reports wrong input, not a fault."""
     if not condition:
         raise RefusedError(message)
     return condition

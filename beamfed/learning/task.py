@@ -24,15 +24,18 @@ from beamfed.graph.types import SequenceType, Type, format_shape, type_at_client
 from beamfed.learning.feeding import fed
 
 Weights = Mapping[str, Value]
-TRAINING_LOSS = "loss"  # its name in a plan
+TRAINING_LOSS = "loss"  # The name of the training loss among a plan's computations.
 
 
 @dataclass(frozen=True)
 class Task:
+    """A built model, with the features that feed it and the scoring of its output."""
+
     model: BuiltModel
     features: Features
     scoring: Scoring
-    distort: Callable[[Value], Value] | None = None  # changes the output before a training loss
+    # Changes the model's output before the training loss. The label-flip attack uses it.
+    distort: Callable[[Value], Value] | None = None
 
     @classmethod
     def build(
@@ -64,23 +67,24 @@ class Task:
         return self.scoring.objective
 
     def packed(self, rows: Rows) -> Rows:
-        """Rows for `x` and `loss` that cost no more to shuffle and batch for being wide."""
+        """Returns the rows packed for `x` and `loss`, so that many columns are cheap to batch."""
         return self.features.packed_rows(rows)
 
     def x(self, batch: Mapping[str, Value]) -> Value:
+        """Returns the model's input for a batch."""
         return self.features.x(batch)
 
     def loss(
         self, weights: Weights, batch: Mapping[str, Value], key: Value
     ) -> tuple[Value, dict[str, Value]]:
-        """In training: the batch's mean loss, and the model's new statistics."""
+        """Returns the batch's mean loss in training mode, and the model's new statistics."""
         x = self.x(batch)
         output, statistics = self.model.train(weights, x, key)
         output = self.distort(self._checked(output)) if self.distort else self._checked(output)
         return self.scoring.mean_loss(output, self.objective.cells_of(batch, x)), statistics
 
     def evaluation(self, weights: Any, data: Any) -> dict[str, Any]:
-        """The metrics at the server, of weights and rows that are at the clients."""
+        """Returns the test metrics at the server, given weights and rows at the clients."""
         totals = federated_map(
             lambda weights, rows: self.totals(self.model.whole(weights), rows, detailed=False),
             (weights, data),
@@ -91,9 +95,10 @@ class Task:
         return {"test": overall, spread.PREFIX: spread.gather(self.objective, totals)}
 
     def computations(self, state: Type) -> dict[str, Computation]:
-        """What a run's plan holds besides the round. The state has the field `weights`.
+        """Returns the plan's computations other than the round.
 
-        `score` and `predict` take all weights, the frozen ones too.
+        `state` is the type of the server's state, which has the field `weights`. `score` and
+        `predict` take all weights, including the frozen ones.
         """
         weights = tracing.type_of(self.model.weights)
         inputs: Any = self.features.input_type
@@ -124,6 +129,8 @@ class Task:
         return {"evaluate": evaluate, "score": score, "predict": predict, TRAINING_LOSS: loss}
 
     def totals(self, weights: Weights, rows: Rows, detailed: bool) -> Totals:
+        """Returns the sums over one client's rows from which the metrics are computed."""
+
         def of_batch(histograms: Totals, batch: Mapping[str, Value]) -> tuple[Totals, Totals]:
             x = self.x(batch)
             output = self._checked(self.model.predict(weights, x))
@@ -140,6 +147,7 @@ class Task:
         return {**others.sum(), **histograms}
 
     def _checked(self, output: Value) -> Value:
+        """Returns the model's output, or raises an InputError if it has the wrong shape."""
         shape, allowed = list(getattr(output, "shape", None) or ()), self.objective.output_shapes
         wanted = allowed[0]
         if not shape and not self.objective.by_label:

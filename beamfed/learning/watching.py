@@ -1,7 +1,7 @@
-"""Fails a round that a user's aggregator has made non-finite, and names that aggregator.
+"""Fails a round in which a user's aggregator produces non-finite values, and names it.
 
-A private run is not watched, since its failure would tell of unnoised data. It needs no watching
-either: its clip turns such an update into zeros.
+A private run is not watched, because a failure would reveal something about data without noise. It
+needs no watching either, since its clip turns a non-finite update into zeros.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _NOBODY = np.int32(-1)
 
 
 def watched(parts: Sequence[Aggregator]) -> tuple[Aggregator, ...]:
-    """The stack, with a watch on each of the user's own parts."""
+    """Returns the stack with each of the user's own aggregators wrapped in a check."""
     names = tuple(map(_name_of, parts))
     own = [isinstance(part, AtClients) or not isinstance(part, BuiltIn) for part in parts]
     return tuple(
@@ -32,9 +32,12 @@ def watched(parts: Sequence[Aggregator]) -> tuple[Aggregator, ...]:
 
 @dataclass(frozen=True)
 class _Watched(Aggregator):
+    """Runs a user's aggregator, and checks the updates that it passes on and what it returns."""
+
     part: Aggregator
-    names: tuple[str, ...]  # of the stack's parts, up to this one
-    # Another part of the user's, such as a median, may well cope with infinite updates.
+    names: tuple[str, ...]  # The names of the stack's aggregators, up to and including this one.
+    # If the next aggregator is the user's too, non-finite updates may pass to it, since it may cope
+    # with them, as a median does.
     next_is_users: bool
 
     def init(self, weights: Any) -> Any:
@@ -53,23 +56,23 @@ class _Watched(Aggregator):
         return replace(own, mean=federated_map(self._returned, found))
 
     def _handed_on(self, update: Any, weight: Value, weight_before: Value, earlier: Value) -> Any:
-        # A part cannot bring an absent client back, and may have made NaN of its zeros.
+        # An aggregator must not bring an absent client back, whose zeros it may have made NaN.
         weight = ops.where(weight_before != 0, weight, 0)
         update = tree.map_structure(lambda x: ops.where(weight != 0, x, ops.zeros_like(x)), update)
         culprit = self._culprit(_is_finite(update), earlier)
-        return update if self.next_is_users else self._unless(culprit, update), weight, culprit
+        return update if self.next_is_users else self._checked(culprit, update), weight, culprit
 
     def _returned(self, mean: Any, state: Any, state_before: Any, earlier: Value) -> Any:
         finite = _is_finite(mean) & (_is_finite(state) | ~_is_finite(state_before))
-        return self._unless(self._culprit(finite, earlier), mean)
+        return self._checked(self._culprit(finite, earlier), mean)
 
     def _culprit(self, finite: Value, earlier: Value) -> Value:
-        """The place in the stack of the part that is to blame, if any is."""
+        """Returns the index of the aggregator to blame, or `_NOBODY` if the values are finite."""
         blamed = ops.where(earlier > _NOBODY, earlier, len(self.names) - 1)
         return ops.where(finite, _NOBODY, blamed)
 
-    def _unless(self, culprit: Value, tensors: Any) -> Any:
-        """The tensors, or a failure that names the culprit."""
+    def _checked(self, culprit: Value, tensors: Any) -> Any:
+        """Returns the tensors, with a check that fails and names the culprit if there is one."""
         first, *others = tree.leaves(tensors)
         for at, name in enumerate(self.names):
             message = (
@@ -85,12 +88,12 @@ class _Watched(Aggregator):
 
 
 def _is_finite(tensors: Any) -> Value:
-    """Whether the norm is, as for the update of a client that is not dropped."""
+    """Returns whether the tensors' norm is finite, which is also how a client gets dropped."""
     floats = (ops.cast(x, np.float32) for x in tree.leaves(tensors) if x.dtype.kind == "f")
     return ops.isfinite(sum((ops.square(x).sum() for x in floats), np.float32(0)))
 
 
 def _name_of(part: Aggregator) -> str:
     named = part.function if isinstance(part, AtClients) else part
-    named = getattr(named, "func", named)  # of a functools.partial
+    named = getattr(named, "func", named)  # Unwraps a functools.partial.
     return str(getattr(named, "__name__", type(named).__name__))

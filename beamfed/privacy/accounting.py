@@ -1,4 +1,4 @@
-"""Epsilon of Poisson-sampled Gaussian rounds, by dp-accounting's privacy loss distributions.
+"""Computes epsilon for Poisson-sampled Gaussian rounds, with the dp-accounting library.
 
 Neighbouring data sets differ by adding or removing one client. Every figure is an upper bound.
 """
@@ -13,25 +13,33 @@ import numpy as np
 
 from beamfed.errors import InputError, import_extra
 
-_AGREEMENT = 5e-3  # of two grids; the error falls with the grid's square, to a fifteenth of this
+# We refine the grid until two successive epsilons agree to this share. The error falls with the
+# square of the grid's step, so the finer grid's error is about a fifteenth of their difference.
+_AGREEMENT = 5e-3
 _MOST_GRIDS = 7
-_LEAST_NOISE = 0.1  # below it the losses overflow, and the bound takes no credit for sampling
-_TINY_DELTA = 1e-9  # near it, the tails that a distribution leaves out begin to count
+# Below this multiplier the privacy losses overflow, so we use the bound that ignores sampling.
+_LEAST_NOISE = 0.1
+# Near this delta, the tails that a privacy loss distribution truncates begin to matter.
+_TINY_DELTA = 1e-9
 _RENYI_ORDERS = (*range(2, 64), 96, 128, 192, 256, 384, 512, 1024)
 _STEPS_OF_A_CURVE = 4000
-MOST_NOISE = 1e6  # and under its inverse there is as good as none
+# The largest noise multiplier. One below its inverse gives practically no privacy.
+MOST_NOISE = 1e6
 
 
 @dataclass(frozen=True)
 class Phase:
-    """Rounds that each add noise of `noise_multiplier` times the most that a client can add."""
+    """Consecutive rounds with the same noise and the same sampling rate.
+
+    The noise's standard deviation is `noise_multiplier` times the most that one client can add.
+    """
 
     noise_multiplier: float
     sampling_rate: float = 1.0
     rounds: int = 1
 
     def event(self) -> Any:
-        """As dp-accounting describes it, for any of its accountants."""
+        """Returns the phase as a `DpEvent`, which any accountant of dp-accounting takes."""
         library = import_extra("dp_accounting", "privacy")
         gaussian = library.GaussianDpEvent(self.noise_multiplier)
         sampled = library.PoissonSampledDpEvent(self.sampling_rate, gaussian)
@@ -39,7 +47,7 @@ class Phase:
 
 
 def epsilon_of(phases: Sequence[Phase], delta: float) -> float:
-    """Infinite with no noise, and never negative."""
+    """Returns the epsilon of all phases together. It is infinite without noise, never negative."""
     return _epsilon(tuple(phase for phase in phases if phase.rounds), delta)
 
 
@@ -50,7 +58,10 @@ def noise_for(
     rounds: int = 1,
     earlier: Sequence[Phase] = (),
 ) -> float:
-    """A noise multiplier within 0.1% of the least that keeps all rounds within `epsilon`."""
+    """Returns the least noise multiplier, to within 0.1%, that keeps all rounds within `epsilon`.
+
+    The phases in `earlier` count towards `epsilon` too.
+    """
 
     def excess(noise: float) -> float:
         return epsilon_of([*earlier, Phase(noise, sampling_rate, rounds)], delta) - epsilon
@@ -60,13 +71,16 @@ def noise_for(
 
 @functools.lru_cache(maxsize=64)
 def gaussian_noise_for(epsilon: float, delta: float) -> float:
-    """The exact multiplier of one Gaussian mechanism."""
+    """Returns the exact noise multiplier of one Gaussian mechanism with this epsilon and delta."""
     with np.errstate(divide="ignore"):
         return float(import_extra("dp_accounting", "privacy").get_sigma_gaussian(epsilon, delta))
 
 
 def least_noise(excess: Callable[[float], float], epsilon: float) -> float:
-    """The least noise, to four digits, at which `excess` is not above zero."""
+    """Returns the least noise multiplier, to four digits, at which `excess` is not above zero.
+
+    `excess` must fall as the noise grows. `epsilon` is used only in the error message.
+    """
     low = high = 1.0
     while excess(high) > 0:
         low, high = high, 2 * high
@@ -77,7 +91,7 @@ def least_noise(excess: Callable[[float], float], epsilon: float) -> float:
             return low
         low, high = low / 2, low
     root = import_extra("scipy.optimize", "privacy").brentq(excess, low, high, rtol=2e-4)
-    # Few digits, so that a run's noise does not hang on the last bits of the accountant.
+    # We round, so that a run's noise does not depend on the last bits of the accountant's result.
     noise = float(f"{root:.4g}")
     while excess(noise) > 0:
         noise = float(f"{noise + 10 ** (math.floor(math.log10(noise)) - 3):.4g}")
@@ -112,9 +126,10 @@ def _epsilon(phases: tuple[Phase, ...], delta: float) -> float:
 
 @functools.lru_cache(maxsize=256)
 def gaussian_bound(phase: Phase, delta: float) -> float:
-    """The least mu squared such that these rounds are mu-GDP, except with probability `delta`.
+    """Returns the least mu squared for which the phase is mu-GDP, except with probability `delta`.
 
-    That is so if, at every epsilon, their delta is at most `delta` above the Gaussian's.
+    GDP is Gaussian differential privacy. The condition holds if, at every epsilon, the phase's
+    delta is at most `delta` above that of a Gaussian mechanism with the noise multiplier 1 / mu.
     """
     least, unsampled = phase.noise_multiplier, phase.rounds / phase.noise_multiplier**2
     if least < _LEAST_NOISE:
@@ -129,7 +144,8 @@ def gaussian_bound(phase: Phase, delta: float) -> float:
     if not math.isfinite(last := losses.get_epsilon_for_delta(delta)):
         return unsampled
     steps = np.linspace(0, last, _STEPS_OF_A_CURVE)
-    # Both curves fall, so comparing each step's start with its end covers all that lies between.
+    # Both curves of delta fall as epsilon grows. So it is enough to compare the phase's delta at
+    # the start of each step with the Gaussian's delta at its end.
     needed, ends = (losses.get_delta_for_epsilon(steps[:-1]) - delta) / (1 - delta), steps[1:]
     low, high = 0.0, math.sqrt(unsampled)
     while high - low > 1e-6 * high and high > 1 / MOST_NOISE:

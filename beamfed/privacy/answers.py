@@ -1,4 +1,4 @@
-"""The privacy of one answer: a statistic, or a model's test metrics."""
+"""The privacy settings and the cost of one answer: a statistic, or a model's test metrics."""
 
 import uuid
 from dataclasses import dataclass
@@ -17,18 +17,18 @@ _MOST_EPSILON = 1e4
 
 
 class Allowance(NamedTuple):
-    """What an answer has paid for: one Gaussian mechanism, which it may divide into several."""
+    """The privacy that an answer has paid for: one Gaussian mechanism, which it may split up."""
 
-    noise: float  # the deviation over the most that one client can move the result
-    threshold_delta: float
+    noise: float  # The noise multiplier: the standard deviation divided by the sensitivity.
+    threshold_delta: float  # The part of delta for the threshold that hides rare names.
     add_noise: AddNoise
-    summary: dict[str, Any]
-    promise: str
+    summary: dict[str, Any]  # The privacy figures, for the answer's JSON.
+    promise: str  # The guarantee, in words.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spending:
-    """With no `epsilon`, an answer is exact."""
+    """The privacy settings of one answer. Without `epsilon`, the answer gets no noise."""
 
     epsilon: float | None = None
     delta: float | None = None
@@ -40,7 +40,7 @@ class Spending:
         if self.epsilon is None:
             for name in ("delta", "budget"):
                 if getattr(self, name) is not None:
-                    raise InputError(f"Here `{name}` goes with `epsilon`.")
+                    raise InputError(f"`{name}` goes with `epsilon`. Give both, or leave it out.")
             if self.reproducible_noise:
                 raise InputError("`reproducible_noise=True` goes with `epsilon`.")
         elif not 0 < self.epsilon <= _MOST_EPSILON:
@@ -48,10 +48,16 @@ class Spending:
         if self.delta is not None:
             check_delta(self.delta)
         if self.budget is not None and self.reproducible_noise:
-            raise InputError("Noise that is known fits no `budget`. Leave one out.")
+            raise InputError(
+                "Reproducible noise gives no privacy, so it cannot be charged to a `budget`. "
+                "Leave out `budget` or `reproducible_noise=True`."
+            )
 
     def pay(self, what: str, unit: Unit, clients: int, has_threshold: bool = False) -> Allowance:
-        """Charges the budget, if there is one. Each answer has new noise, so each is charged."""
+        """Charges the budget file, if there is one, and returns the noise that the answer must add.
+
+        Every answer draws new noise, so a repeated answer is charged again.
+        """
         assert self.epsilon is not None
         delta, budget = self.delta or USUAL_DELTA, self.budget and open_budget(self.budget)
         if self.delta:
@@ -63,7 +69,7 @@ class Spending:
             add_noise = keyed_noise(new_key(f"analyze/{self.seed}"))
             promise = "The noise follows from the seed, so this answer is not private."
             return Allowance(*noise, add_noise, summary | {"reproducible": True}, promise)
-        safe_noise([], 1)  # fails before anything is charged, if the sampler is not installed
+        safe_noise([], 1)  # If the sampler is not installed, this fails before anything is charged.
         if not budget:
             promise += "Each further answer spends as much again, and `budget` adds them up."
         else:

@@ -1,7 +1,7 @@
-"""Buffered linear Toeplitz noise (Dvijotham et al., 2024; McMahan et al., 2024).
+"""Buffered linear Toeplitz (BLT) noise (Dvijotham et al., 2024; McMahan et al., 2024).
 
-The rounds' sums are in effect multiplied by a lower triangular Toeplitz matrix, noised, and
-multiplied by its inverse. Later noise then cancels much of the earlier noise in the model.
+In effect, the rounds' sums are multiplied by a lower triangular Toeplitz matrix, noised, and
+multiplied by the matrix's inverse. Later noise then cancels much of the earlier noise in the model.
 """
 
 import functools
@@ -18,11 +18,14 @@ _MOST_ROUNDS_TUNED_FOR = 20_000
 
 @dataclass(frozen=True)
 class Blt:
-    """Below its diagonal of ones, the matrix has the sum of `scales * decays ** (distance - 1)`."""
+    """The parameters of a BLT matrix.
+
+    The diagonal holds ones. An entry d places below it is `sum(scales * decays ** (d - 1))`.
+    """
 
     decays: tuple[float, ...]
     scales: tuple[float, ...]
-    separation: int  # the least number of rounds from one turn of a client to its next
+    separation: int  # The least number of rounds from one turn of a client to its next.
 
     def __post_init__(self) -> None:
         # The sensitivity is right only for a first column that never rises or turns negative.
@@ -33,13 +36,16 @@ class Blt:
         return np.concatenate([[1.0], powers @ np.asarray(self.scales)])[:rounds]
 
     def sensitivity(self, rounds: int) -> float:
-        """In clips. A client does most if it comes in the first round, and as often as it may."""
+        """Returns the L2 sensitivity of `rounds` rounds, as a multiple of the clip.
+
+        The worst case is a client that takes part in the first round, and then as often as it may.
+        """
         column = np.pad(self.first_column(rounds), (0, -rounds % min(self.separation, rounds or 1)))
         turns = column.reshape(-1, min(self.separation, rounds or 1)).cumsum(0)
         return float(np.linalg.norm(turns.ravel()[:rounds]))
 
     def error(self, rounds: int) -> float:
-        """The model's mean squared noise over the rounds, at a fixed epsilon."""
+        """Returns the model's mean squared noise over the rounds, at a fixed epsilon."""
         # The matrix's generating function is a ratio of polynomials, so a filter inverts it.
         below = np.poly(self.decays)
         above = below.copy()
@@ -51,7 +57,7 @@ class Blt:
 
 @functools.lru_cache(maxsize=16)
 def tuned(rounds: int, separation: int) -> Blt:
-    """The parameters with the least `error` that a search finds."""
+    """Returns the parameters with the least `error` that a numerical search finds."""
     rounds = min(rounds, _MOST_ROUNDS_TUNED_FOR)
 
     def candidate(logits: Array) -> Blt:
@@ -67,5 +73,5 @@ def tuned(rounds: int, separation: int) -> Blt:
         method="L-BFGS-B",
         bounds=[(-12, 12)] * len(start),
     )
-    # Few digits, so that a run's noise does not hang on the last bits of the search.
+    # We round, so that a run's noise does not depend on the last bits of the search's result.
     return candidate(np.round(found.x, 2))

@@ -1,8 +1,9 @@
-"""A budget file, which any number of runs, evaluations and answers are charged to.
+"""A budget file, to which any number of runs, evaluations and answers are charged.
 
-Later uses are chosen after earlier answers were seen, and adding up privacy loss distributions is
-not valid then. Gaussian differential privacy does compose in that case (Smith and Thakurta, 2022),
-so each use is charged as a Gaussian mechanism, plus a small delta for what that does not cover.
+A user chooses later work after seeing earlier answers, and composing privacy loss distributions is
+not known to be valid then. Gaussian differential privacy does compose in that case (Smith and
+Thakurta, 2022). So each use is charged as a Gaussian mechanism, plus a small delta for what that
+mechanism does not cover.
 """
 
 import dataclasses
@@ -22,32 +23,38 @@ FORMAT_VERSION = 1
 USUAL_DELTA = 1e-6
 _MARK = "beamfed_budget"
 _MOST_BYTES = 1 << 28
-# This share of delta pays for the uses' small deltas. The split must be fixed in advance.
+# This share of the budget's delta is reserved for the uses' small deltas. The split must be fixed
+# in advance.
 _RESERVE = 0.1
-_FIRST_ALLOWANCES = 10  # together get half of the reserve, and all later ones the other half
+# This many uses together get half of the reserve, and all later uses share the other half.
+_FIRST_ALLOWANCES = 10
 _ROUNDING = 1 + 1e-9
 _log = logging.getLogger(__name__)
 
 
 class Cost(NamedTuple):
-    mu_squared: float  # one over the square of a Gaussian mechanism's noise multiplier
+    """What one use is charged. The costs of several uses add up, field by field."""
+
+    mu_squared: float  # One over the square of a Gaussian mechanism's noise multiplier.
     delta: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Use:
-    id: str  # equal for each try of one piece of work
-    what: str
-    unit: str  # what a client was
+    """One entry of a budget file."""
+
+    id: str  # The same for every attempt at one piece of work, so that it is charged once.
+    what: str  # The work, in words.
+    unit: str  # How the work defined a client, from `Unit.describe`.
     mu_squared: float = 0.0
     delta: float = 0.0
-    rounds: int = 0  # of a run: those that are paid for, with this and its earlier uses
+    rounds: int = 0  # For a run: how many rounds this use and its earlier uses have paid for.
     time: int = 0
 
 
 @dataclass(frozen=True)
 class Budget:
-    """A budget file as it was when it was read."""
+    """The content of a budget file at the time when it was read."""
 
     path: str
     epsilon: float
@@ -71,19 +78,21 @@ class Budget:
 
     @property
     def allowance(self) -> float:
-        """The small delta that the next use may have. It shrinks so that it never runs out."""
+        """The small delta that the next use may take. It shrinks, so the reserve never runs out."""
         taken = [use.delta for use in self.uses if use.delta]
         return (self.delta * _RESERVE - sum(taken)) / (len(taken) + _FIRST_ALLOWANCES + 1)
 
     def epsilon_of(self, mu_squared: float) -> float:
+        """Returns the epsilon that this budget counts for a cost of `mu_squared`."""
         phases = [Phase(mu_squared**-0.5)] if mu_squared else []
         return epsilon_of(phases, self.delta * (1 - _RESERVE))
 
     def mu_squared_for(self, epsilon: float) -> float:
-        """What a use may cost if it is to count as this epsilon here."""
+        """Returns the cost that this budget counts as `epsilon`: the inverse of `epsilon_of`."""
         return gaussian_noise_for(epsilon, self.delta * (1 - _RESERVE)) ** -2
 
     def check(self, cost: Cost, what: str) -> None:
+        """Raises an InputError if the budget cannot pay `cost`. `what` names the work."""
         total = self._mu_squared + cost.mu_squared
         if total > self.mu_squared_for(self.epsilon) * _ROUNDING:
             raise InputError(
@@ -95,7 +104,10 @@ class Budget:
             raise InputError(f"The budget {self.path} has too little delta left. Try again.")
 
     def summary(self) -> dict[str, Any]:
-        """`epsilon` is what has been spent, and a use's `epsilon` is what it would be alone."""
+        """Returns the budget's figures and its uses, as `beamfed inspect` prints them.
+
+        `epsilon` is what has been spent in all. A use's `epsilon` is what it would spend alone.
+        """
         uses = [
             {
                 "what": use.what,
@@ -114,11 +126,21 @@ class Budget:
 
 
 def budget(path: files.PathLike, *, epsilon: float, delta: float = USUAL_DELTA) -> Budget:
-    """Makes a budget file. If it is there with these figures, it is left as it is."""
+    """Creates a privacy budget file, to which runs and answers can be charged, and returns it.
+
+    If the file exists with the same epsilon and delta, it is left as it is. A budget cannot be
+    changed, so other figures are an error.
+
+    Args:
+      path: Where to keep the file, on a disk or in a bucket.
+      epsilon: The most that all uses together may spend.
+      delta: The delta of all uses together.
+    """
     check_positive("`epsilon`", epsilon)
     check_delta(delta)
     new = Budget(files.absolute(path), float(epsilon), float(delta))
-    new.mu_squared_for(epsilon)  # fails now if the accountant is not installed
+    # If the accountant is not installed, this fails before the file is made.
+    new.mu_squared_for(epsilon)
     if not files.list_names(new.path) and conditional.create(new.path, _encoded(new)):
         return new
     if not is_budget(new.path):
@@ -133,6 +155,7 @@ def budget(path: files.PathLike, *, epsilon: float, delta: float = USUAL_DELTA) 
 
 
 def is_budget(path: files.PathLike) -> bool:
+    """Returns whether `path` is a file that begins as a budget file does."""
     if files.list_names(path := files.absolute(path)) or not files.exists(path):
         return False
     with files.open_read(path) as stream:
@@ -140,13 +163,19 @@ def is_budget(path: files.PathLike) -> bool:
 
 
 def open_budget(path: files.PathLike) -> Budget:
+    """Reads a budget file that `bf.budget` created.
+
+    The result has `spent`, the epsilon of all uses so far, and `left`, the largest epsilon that one
+    more use may have. Its `summary()` also lists the uses.
+    """
     return _read(files.absolute(path))[0]
 
 
 def charge(path: str, use: Use, cost_after: Callable[[int], Cost]) -> Budget:
-    """Records a use, or refuses it. One that is recorded already costs nothing more.
+    """Records a use and returns the new budget, or raises an InputError if it would overspend.
 
-    `cost_after` gets the rounds that earlier uses of this id have paid for.
+    A use that is already recorded costs nothing more. `cost_after` computes the cost from the
+    number of rounds that earlier uses with the same id have paid for.
     """
     while True:
         before, version = _read(path)

@@ -1,4 +1,4 @@
-"""From what a user asks for to the noise of a new run, or of one answer."""
+"""Finds the noise for a new run, or for one answer, from the user's privacy settings."""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,22 +12,27 @@ from beamfed.privacy.ledger import Ledger
 from beamfed.privacy.settings import Privacy
 
 _USUAL_DELTA = 1e-5
-_SPENT = 0.995  # of an epsilon; the noise that is found for one may use a little less than all
-_DELTA_OF_ESTIMATES = 0.1  # as a share of the run's
-_LEAST_SHARE, _MOST_SHARE = 0.01, 0.3  # of what a run spends, for the estimates
+# An epsilon counts as used up at this share, since the noise that is found for it may spend
+# slightly less than all of it.
+_SPENT = 0.995
+_DELTA_OF_ESTIMATES = 0.1  # The share of a run's delta for the estimates of its features.
+_LEAST_SHARE, _MOST_SHARE = 0.01, 0.3  # The share of a run's privacy for those estimates.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
+    """The planned size of a run, on which its noise depends."""
+
     cohort: int
     population: int
     rounds: int
-    # The noise multiplier that the estimates of the features would like. None if there are none.
+    # The noise multiplier at which the estimates of the features would be accurate enough, or None
+    # if nothing is estimated.
     estimates_noise: float | None = None
 
 
 class Noise(NamedTuple):
-    """For one answer, which is one Gaussian mechanism and perhaps a threshold."""
+    """The noise of one answer: one Gaussian mechanism, and perhaps a threshold."""
 
     multiplier: float
     threshold_delta: float
@@ -40,6 +45,7 @@ class Noise(NamedTuple):
 def noise_of_answer(
     epsilon: float, delta: float, has_threshold: bool, budget: Budget | None
 ) -> Noise:
+    """Returns the noise that keeps an answer within `epsilon`, also as the budget counts it."""
     spare = delta / 2 if has_threshold else 0.0
     if budget is None:
         return Noise(noise_for(epsilon, delta - spare), spare)
@@ -51,12 +57,13 @@ def noise_of_answer(
 def open_ledger(
     privacy: Privacy, schedule: Schedule, caveats: tuple[str, ...], earlier: Ledger | None
 ) -> Ledger:
-    """A new run's ledger. `earlier` is the closed one of the run that it starts from."""
+    """Returns a new run's ledger. `earlier` is the closed ledger of the run it starts from."""
     budget = None if privacy.budget is None else open_budget(privacy.budget)
-    ledger = _unnoised(privacy, schedule, caveats, earlier, budget)
+    ledger = _ledger_without_noise(privacy, schedule, caveats, earlier, budget)
     if privacy.epsilon is None:
         ledger = replace(ledger, noise_multiplier=float(privacy.noise_multiplier or 0))
-        epsilon = ledger.epsilon(schedule.rounds)  # fails now if the accountant is not installed
+        # This also fails early if the accountant is not installed.
+        epsilon = ledger.epsilon(schedule.rounds)
         if schedule.estimates_noise is not None:
             whole = noise_for(max(epsilon, 1e-6), ledger.delta) if epsilon < math.inf else 0.0
             ledger = _with_estimates(ledger, whole, schedule.estimates_noise, budget)
@@ -71,13 +78,14 @@ def open_ledger(
     return ledger
 
 
-def _unnoised(
+def _ledger_without_noise(
     privacy: Privacy,
     schedule: Schedule,
     caveats: tuple[str, ...],
     earlier: Ledger | None,
     budget: Budget | None,
 ) -> Ledger:
+    """Returns the new ledger with its delta and sampling set, but not yet its noise."""
     start = earlier or Ledger(min(_USUAL_DELTA, 0.1 / schedule.population), 0.0, 1.0)
     if (delta := privacy.delta or start.delta) <= start.estimates_delta:
         raise InputError(
@@ -100,7 +108,11 @@ def _unnoised(
 
 
 def _with_estimates(ledger: Ledger, whole: float, wanted: float, budget: Budget | None) -> Ledger:
-    """`whole` is the noise of one Gaussian mechanism that would cost as much as the run."""
+    """Returns the ledger with a share of the run's privacy set aside for estimating the features.
+
+    `whole` is the noise multiplier of one Gaussian mechanism that would cost as much as the run,
+    and `wanted` is the multiplier that the estimates ask for.
+    """
     share = min(max((whole / wanted) ** 2, _LEAST_SHARE), _MOST_SHARE)
     spare = min(ledger.delta * _DELTA_OF_ESTIMATES, budget.allowance / 2 if budget else 1)
     noise = float(f"{whole / math.sqrt(share):.4g}")
@@ -108,7 +120,11 @@ def _with_estimates(ledger: Ledger, whole: float, wanted: float, budget: Budget 
 
 
 def _noise_within(epsilon: float, ledger: Ledger, rounds: int, budget: Budget | None) -> float:
-    """With a budget file, which adds the runs up itself, `epsilon` is for this run alone."""
+    """Returns the least noise multiplier that keeps the run within `epsilon`.
+
+    `epsilon` includes the runs that this one started from. With a budget file, which adds up the
+    runs itself, it is for this run alone.
+    """
     if budget is None and ledger.earlier and (used := ledger.epsilon(0)) >= epsilon * _SPENT:
         raise InputError(
             f"The run of `init_from` has spent epsilon {used:.4g}, and `epsilon` {epsilon:g} is "

@@ -1,6 +1,7 @@
-"""Figures from noised totals, each with an interval that holds the unnoised one 95% of the time.
+"""Figures computed from noised totals, each with a 95% confidence interval.
 
-All totals of one figure have independent Gaussian noise of the same deviation.
+The interval holds the figure without noise 95% of the time. All totals of one figure must have
+independent Gaussian noise with the same standard deviation.
 """
 
 import math
@@ -12,6 +13,8 @@ from beamfed.privacy.releases import WIDTH_95
 
 
 class Figure(NamedTuple):
+    """A noised value, with its standard deviation and the ends of its 95% interval."""
+
     value: float
     deviation: float
     low: float
@@ -22,6 +25,7 @@ class Figure(NamedTuple):
         return Figure(value, factor * self.deviation, low, high)
 
     def within(self, least: float, most: float = math.inf) -> "Figure":
+        """Returns the figure with its value and interval clipped to [least, most]."""
         value, low, high = np.clip([self.value, self.low, self.high], least, most).tolist()
         return Figure(value, self.deviation, low, high)
 
@@ -31,12 +35,16 @@ class Figure(NamedTuple):
 
 
 def total(value: float, deviation: float) -> Figure:
+    """Returns the figure for a noised total."""
     reach = WIDTH_95 * deviation
     return Figure(*map(float, (value, deviation, value - reach, value + reach)))
 
 
 def mean(summed: float, count: float, deviation: float) -> Figure:
-    """Of values from -1 to 1. The interval is Fieller's, which is exact for a noisy count."""
+    """Returns the figure for a mean of values in [-1, 1], from their noised sum and count.
+
+    The interval is Fieller's, which is exact even though the count is noisy.
+    """
     divisor = max(count, deviation)
     ratio = float(np.clip(summed / divisor, -1, 1))
     low, high, reach = -1.0, 1.0, WIDTH_95 * deviation
@@ -47,11 +55,15 @@ def mean(summed: float, count: float, deviation: float) -> Figure:
 
 
 def variance(summed: float, squares: float, count: float, deviation: float) -> Figure:
-    """Of values x from -1 to 1, where `squares` is the sum of 2x² - 1. By the delta method."""
+    """Returns the figure for the variance of values x in [-1, 1], by the delta method.
+
+    `squares` is the noised sum of 2x² - 1.
+    """
     divisor = max(count, deviation)
     first, second = np.clip([summed / divisor, squares / divisor], -1, 1)
     spread = deviation / divisor * math.hypot(2 * first, 1 / 2, 2 * first**2 - second / 2)
     found = total((second + 1) / 2 - first**2, spread)
-    # With so few values the ratio is far from linear, and the method does not hold.
+    # If the count is small beside its noise, the ratio is far from linear and the delta method
+    # fails. The interval is then the whole range.
     is_sound = count > 2 * WIDTH_95 * deviation
     return (found if is_sound else found._replace(low=0.0, high=1.0)).within(0, 1)

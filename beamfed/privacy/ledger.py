@@ -1,4 +1,7 @@
-"""What a private run has spent: its manifest holds the ledger, and its commits count the rounds."""
+"""The account of the privacy that a run has spent.
+
+The run's manifest holds the ledger, and the run's commits give the number of rounds.
+"""
 
 import math
 from collections.abc import Mapping
@@ -12,24 +15,29 @@ from beamfed.privacy.budget import Cost
 
 @dataclass(frozen=True)
 class Ledger:
+    """All that is needed to compute a run's epsilon after any number of rounds."""
+
     delta: float
     noise_multiplier: float
     sampling_rate: float
-    most_rounds: int | None = None  # those for which an epsilon was planned
-    earlier: tuple[Phase, ...] = ()  # of the runs that this one started from
-    caveats: tuple[str, ...] = ()  # what this run or an earlier one took as public
+    # The rounds for which the noise was planned, if `epsilon` was given.
+    most_rounds: int | None = None
+    earlier: tuple[Phase, ...] = ()  # The rounds of the runs that this one started from.
+    caveats: tuple[str, ...] = ()  # What this run or an earlier one took as public.
     blt: Blt | None = None
     # The noise multiplier of all estimates of the features together, and the part of delta that
-    # their thresholds take. A run that starts from another has that one's features.
+    # their thresholds take. A run that starts from another inherits both with its features.
     estimates_noise: float | None = None
     estimates_delta: float = 0.0
-    budget: str | None = None  # the file that it is charged to
-    tail_delta: float = 0.0  # which that file allows for bounding sampled rounds by a Gaussian
+    budget: str | None = None  # The budget file that the run is charged to.
+    # The delta that the budget file allows for bounding sampled rounds by a Gaussian mechanism.
+    tail_delta: float = 0.0
 
     def phase(self, rounds: int) -> Phase:
-        """So many of this run's own rounds."""
+        """Returns the first `rounds` rounds of this run, without those of earlier runs."""
         if self.blt and rounds:
-            # They are one Gaussian mechanism, which costs what these independent ones would.
+            # All BLT rounds together are one Gaussian mechanism. We describe it as independent
+            # rounds that have the same total cost.
             each = self.noise_multiplier * math.sqrt(rounds) / self.blt.sensitivity(rounds)
             return Phase(each, 1.0, rounds)
         return Phase(self.noise_multiplier, self.sampling_rate, rounds)
@@ -38,11 +46,12 @@ class Ledger:
         return (*self.earlier, self.phase(rounds))
 
     def epsilon(self, rounds: int) -> float:
+        """Returns the epsilon after `rounds` rounds, with the estimates and earlier runs."""
         estimates = [] if self.estimates_noise is None else [Phase(self.estimates_noise)]
         return epsilon_of([*estimates, *self.phases(rounds)], self.delta - self.estimates_delta)
 
     def cost(self, rounds: int, paid: int = 0) -> Cost:
-        """What a budget file is charged for reaching `rounds`, if `paid` were charged before."""
+        """Returns a budget file's charge for reaching `rounds`, if `paid` rounds are paid for."""
         if self.blt:
             squares = self.blt.sensitivity(rounds) ** 2 - self.blt.sensitivity(paid) ** 2
             cost = Cost(squares / self.noise_multiplier**2)
@@ -55,7 +64,7 @@ class Ledger:
         return Cost(cost.mu_squared + self.estimates_noise**-2, cost.delta + self.estimates_delta)
 
     def closed(self, rounds: int) -> "Ledger":
-        """The ledger that a later run starts from."""
+        """Returns the ledger that a later run starts from, if this run ends after `rounds`."""
         kept = {"earlier": self.phases(rounds), "blt": None, "most_rounds": None}
         return replace(self, **kept)  # type: ignore[arg-type]
 
@@ -66,7 +75,7 @@ class Ledger:
     def from_json(cls, saved: Mapping[str, Any]) -> "Ledger":
         blt, caveats = saved.get("blt"), tuple(saved["caveats"])
         if "estimates_noise" not in saved and "public_statistics" not in caveats:
-            caveats += ("inferred_types",)  # as release 1 did
+            caveats += ("inferred_types",)  # This is a ledger of release 1, which inferred types.
         parts = {
             "earlier": tuple(Phase(**phase) for phase in saved["earlier"]),
             "caveats": caveats,
@@ -76,7 +85,10 @@ class Ledger:
 
 
 def spent(ledger: Ledger, rounds: int) -> dict[str, Any]:
-    """A run's privacy after so many of its rounds. Epsilon and `rounds` include earlier runs'."""
+    """Returns a run's privacy figures after `rounds` of its own rounds.
+
+    The result's `epsilon` and `rounds` include the runs that this one started from.
+    """
     return {
         "epsilon": ledger.epsilon(rounds),
         "delta": ledger.delta,

@@ -1,7 +1,7 @@
-"""Noise for the server to add, keyed by the secret, the round and a purpose.
+"""Graph ops that draw noise at the server, from the secret key, the round and a purpose.
 
-One purpose gives one draw a round, however often it is computed, so a retry reveals nothing new.
-Each quantity therefore needs a purpose of its own.
+A purpose is a string that names a draw. It gives the same numbers however often a round is
+computed, so a retry reveals nothing new. Each noised quantity therefore needs a purpose of its own.
 """
 
 import dataclasses
@@ -33,6 +33,7 @@ def _normal(shape: tuple[int, ...], purpose: str) -> Array:
 
 
 def _pad(shape: tuple[int, ...], purpose: str, number: int) -> Array:
+    """Returns the one-time pad that encrypts what round `number` seals."""
     scope = dataclasses.replace(current_scope(), round=number)
     return secret_words(scope, f"seal/{purpose}", math.prod(shape)).view(np.int64).reshape(shape)
 
@@ -74,22 +75,22 @@ _UNSEAL = register_op(
 
 
 def sealed(x: Value, purpose: str) -> Value:
-    """Float64s, encrypted for the next round."""
+    """Returns `x` as float64s encrypted with the secret key, for the next round to unseal."""
     return _SEAL(ops.cast(x, np.float64), purpose=purpose)
 
 
 def unsealed(bits: Value, purpose: str) -> Value:
-    """What the round before sealed. In a run's first round that is zeros."""
+    """Decrypts what the previous round sealed. In a run's first round, it returns zeros."""
     return _UNSEAL(bits, purpose=purpose)
 
 
 def secret_uniform(shape: Sequence[int], purpose: str) -> Value:
-    """Float64s in (0, 1)."""
+    """Returns uniform float64s in (0, 1)."""
     return _UNIFORM(shape=tuple(shape), purpose=purpose)
 
 
 def secret_normal(shape: Sequence[int], purpose: str) -> Value:
-    """Standard normal float64s."""
+    """Returns standard normal float64s."""
     return _NORMAL(shape=tuple(shape), purpose=purpose)
 
 

@@ -1,4 +1,4 @@
-"""Gaussian noise on figures that are published, and the threshold that hides rare names."""
+"""Gaussian noise for published figures, and the threshold that hides rare names."""
 
 import itertools
 import math
@@ -13,13 +13,13 @@ from beamfed.graph.scope import Scope
 from beamfed.privacy.secret import secret_normals
 from beamfed.records.tensors import Array
 
-AddNoise: TypeAlias = Callable[[Any, float], Array]  # of values and a standard deviation
-FEW_CLIENTS = 5  # a name that so few hold is not revealed, whatever the epsilon
-WIDTH_95 = NormalDist().inv_cdf(0.975)  # of an interval, in deviations to each side
+AddNoise: TypeAlias = Callable[[Any, float], Array]  # Takes values and a standard deviation.
+FEW_CLIENTS = 5  # A name that at most this many clients hold is hidden, whatever the epsilon.
+WIDTH_95 = NormalDist().inv_cdf(0.975)  # Half the width of a 95% interval, in standard deviations.
 
 
 def safe_noise(values: Any, deviation: float) -> Array:
-    """By Google's sampler, whose results do not betray the true value in their last bits."""
+    """Adds Gaussian noise with Google's sampler, whose results leak nothing in their last bits."""
     library = import_extra("pydp.algorithms.numerical_mechanisms", "privacy")
     mechanism = library.GaussianMechanism.create_from_standard_deviation(float(deviation))
     exact = np.asarray(values, np.float64)
@@ -28,7 +28,10 @@ def safe_noise(values: Any, deviation: float) -> Array:
 
 
 def keyed_noise(key: bytes) -> AddNoise:
-    """Noise that follows from the key and the order of the calls. Round what it gives."""
+    """Returns a function that adds noise determined by `key` and by the order of its calls.
+
+    Unlike `safe_noise`, it is not safe in floating point, so round its results before publishing.
+    """
     scope, calls = Scope(secret=lambda: key), itertools.count()
 
     def add(values: Any, deviation: float) -> Array:
@@ -41,6 +44,10 @@ def keyed_noise(key: bytes) -> AddNoise:
 
 
 def threshold(deviation: float, delta: float, most: int, clients: int = FEW_CLIENTS) -> float:
-    """Noise lifts any of `most` counts of so many clients over it with probability `delta`."""
+    """Returns the noised count that a name must exceed to be shown.
+
+    If `most` names are each held by `clients` clients, the probability that noise lifts any of
+    their counts over the threshold is `delta`.
+    """
     each = -math.expm1(math.log1p(-delta) / most)
     return clients - deviation * NormalDist().inv_cdf(each)

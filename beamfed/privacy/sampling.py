@@ -1,4 +1,4 @@
-"""The cohorts of a private run."""
+"""Draws the cohorts of a private run."""
 
 import math
 from dataclasses import dataclass
@@ -12,14 +12,18 @@ from beamfed.records.tensors import Array
 
 @dataclass(frozen=True)
 class Poisson:
-    """Each client takes part independently with probability `rate`, by the secret key."""
+    """Poisson sampling: each client takes part independently, with probability `rate`.
+
+    The draws follow from the run's secret key.
+    """
 
     rate: float
 
     def __call__(self, population: int, scope: Scope) -> Array | range:
         if self.rate >= 1:
             return range(population)
-        # The gaps between members are geometric, so the cost is the cohort's, not the population's.
+        # We draw the geometric gaps between members, so that the cost grows with the cohort and not
+        # with the population.
         count = math.ceil(population * self.rate) + 1
         while True:
             gaps = np.log(secret_uniforms(scope, "cohort", count)) // math.log1p(-self.rate)

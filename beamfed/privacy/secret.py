@@ -1,7 +1,7 @@
 """A private run's secret key, and the random numbers that follow from it.
 
-Jobs carry a function that fetches the key, never its bytes. Whoever has the key can subtract the
-noise, so it is no part of anything that is exported or reported.
+A Beam job carries a function that reads the key, never the key's bytes. Anyone who has the key can
+subtract the noise, so it is never exported or reported.
 """
 
 import hashlib
@@ -21,23 +21,26 @@ _KEY_BYTES = 32
 
 
 def new_key(reproducible_from: str | None = None) -> bytes:
-    """One made from a known text gives no privacy, and is for experiments."""
+    """Returns a random key, or a key derived from the text `reproducible_from`.
+
+    A derived key gives no privacy, and is for experiments.
+    """
     if reproducible_from is None:
         return secrets.token_bytes(_KEY_BYTES)
     return hashlib.sha256(reproducible_from.encode()).digest()
 
 
 def digest_of(key: bytes) -> str:
-    """Tells one key from another, and reveals neither the key nor any number drawn from it."""
+    """Returns a digest that identifies the key, and reveals neither it nor any draw from it."""
     return hashlib.sha256(b"beamfed key digest/" + key).hexdigest()
 
 
 @dataclass(frozen=True)
 class KeyFile:
-    """Calling it reads the key, so it serves as a `Scope`'s secret."""
+    """The file of a run's key. Calling it reads the key, so it can be a `Scope`'s secret."""
 
     path: str
-    digest: str | None = None  # release 1 recorded none
+    digest: str | None = None  # Release 1 recorded no digest.
 
     def write(self, key: bytes) -> None:
         with files.open_atomic(self.path, mode=0o600, exclusive=True) as stream:
@@ -56,13 +59,16 @@ class KeyFile:
 
     def refuse(self, fault: str) -> NoReturn:
         raise InputError(
-            f"The secret key {self.path} {fault}, and a round must never be drawn twice. "
-            "Restore the file, or go on in a new `out` with `init_from`."
+            f"The secret key {self.path} {fault}. Another key would give a round new noise, which "
+            "epsilon does not cover. Restore the file, or go on in a new `out` with `init_from`."
         )
 
 
 def secret_words(scope: Scope, purpose: str, count: int) -> Array:
-    """Uint64s by SHAKE-256 of (key, round, purpose). A long draw extends a short."""
+    """Returns `count` uint64s, from SHAKE-256 of the key, the round and the purpose.
+
+    A longer draw begins with the same numbers as a shorter one.
+    """
     if scope.secret is None:
         raise InputError(
             "Privacy noise is drawn at the server of a private run, under its secret key. "
@@ -73,13 +79,13 @@ def secret_words(scope: Scope, purpose: str, count: int) -> Array:
 
 
 def secret_uniforms(scope: Scope, purpose: str, count: int) -> Array:
-    """Float64s in (0, 1)."""
+    """Returns `count` uniform float64s in (0, 1)."""
     uniforms: Array = ((secret_words(scope, purpose, count) >> np.uint64(12)) + 0.5) * 2.0**-52
     return uniforms
 
 
 def secret_normals(scope: Scope, purpose: str, count: int) -> Array:
-    """By the Box-Muller transform, whose sine and cosine are independent."""
+    """Returns `count` standard normal float64s, from both halves of the Box-Muller transform."""
     first, second = secret_uniforms(scope, f"normal/{purpose}", count + count % 2).reshape(2, -1)
     radius, angle = np.sqrt(-2 * np.log(first)), 2 * math.pi * second
     return np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])[:count]

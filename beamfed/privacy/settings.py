@@ -1,4 +1,4 @@
-"""What a user asks of a private run."""
+"""The privacy settings of a run."""
 
 import logging
 import os
@@ -14,18 +14,23 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Privacy:
-    """Differential privacy for each client. Give `epsilon` or `noise_multiplier`.
+    """The settings of user-level differential privacy, for `bf.train(privacy=...)`.
+
+    Give either `epsilon` or `noise_multiplier`.
 
     Attributes:
-      epsilon: What may be spent, for which the planned rounds' noise is found. It includes what
-        was spent by the run that this one starts from, unless there is a `budget`.
-      noise_multiplier: The deviation of the noise, as a multiple of the clip.
-      delta: By default 1e-5, or a tenth of one over the number of clients if that is less.
-      clip: The norm to which updates are clipped: 1 by default, unless an aggregator clips.
-      public_statistics: The columns' statistics, categories and label names are no secret.
-      public_init: The run that this one starts from saw only data that is no secret.
-      reproducible: The key follows from the seed. That is for experiments, and protects no one.
-      budget: A file that `bf.budget` made, to which the run is charged before it begins.
+      epsilon: The most that the run may spend. The run uses the least noise that keeps its planned
+        rounds within it. Unless there is a `budget`, it includes what was spent by the run that
+        this one starts from.
+      noise_multiplier: The standard deviation of the noise, as a multiple of the clip.
+      delta: The default is 1e-5, or 0.1 divided by the number of training clients if that is less.
+      clip: The norm to which updates are clipped. The default is 1, unless an aggregator clips.
+      public_statistics: Declares that the columns' statistics, categories and label names are not
+        secret, so that they are measured without noise.
+      public_init: Declares that the run that this one starts from saw only public data.
+      reproducible: Derives the secret key from the seed. This is for experiments, and gives no
+        privacy.
+      budget: A file that `bf.budget` created. The run is charged to it before it begins.
       mechanism: `gaussian`, the default, samples clients at random and draws independent noise.
         `blt` gives each client its turn at fixed intervals, and draws correlated noise.
     """
@@ -57,12 +62,15 @@ class Privacy:
             raise InputError(f"`mechanism` is gaussian or blt, not {self.mechanism!r}.")
         if self.budget is not None:
             if self.reproducible or self.noise_multiplier == 0:
-                raise InputError("Noise that is absent or known fits no `budget`. Leave one out.")
-            # Workers start in another folder.
+                raise InputError(
+                    "A run with no noise, or with reproducible noise, has no privacy, so it cannot "
+                    "be charged to a `budget`. Leave out `budget`, or use secret noise."
+                )
+            # The path must be absolute, because workers start in another folder.
             object.__setattr__(self, "budget", files.absolute(os.fspath(self.budget)))
 
     def to_json(self) -> dict[str, float | bool | str]:
-        """The settings that were given."""
+        """Returns the settings that were given, as a dict for JSON."""
         given = {k: v for k, v in vars(self).items() if v is not None and v is not False}
         if self.mechanism == MECHANISMS[0]:
             del given["mechanism"]

@@ -1,4 +1,4 @@
-"""The plain statement of what a private run's epsilon covers."""
+"""The statement, in plain words, of what a private run's epsilon covers."""
 
 import math
 import textwrap
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from beamfed.privacy.ledger import Ledger
 
 NO_GUARANTEE = "This model was trained without privacy, and has no guarantee."
-# What a run may take as public, and how its statement tells of that.
+# What a run may take as public, with the statement's words for each.
 _CAVEATS = {
     "public_statistics": (
         "The columns' kinds, statistics, categories and label names, which the exported model "
@@ -38,7 +38,7 @@ _NOT_COVERED = (
 
 
 def guarantee(ledger: Ledger, rounds: int) -> str:
-    """In one sentence."""
+    """Returns the run's guarantee after `rounds` rounds, in one sentence."""
     if math.isinf(epsilon := ledger.epsilon(rounds)):
         return "This run adds no noise, so epsilon is infinite and it protects no one."
     promise = (
@@ -55,11 +55,12 @@ def guarantee(ledger: Ledger, rounds: int) -> str:
 
 
 def taken_as_public(ledger: Ledger) -> list[str]:
+    """Returns a sentence for each thing that the guarantee assumes to be public."""
     return [*_PUBLIC, *(text for name, text in _CAVEATS.items() if name in ledger.caveats)]
 
 
 def statement(ledger: Ledger, rounds: int, clip: str) -> str:
-    """For the run as it is after so many rounds. `clip` is in words."""
+    """Returns the text of `privacy.txt` after `rounds` rounds. `clip` is the clip in words."""
     covered = [
         "The server's state after each round, and the models exported from it.",
         "The model's own running statistics, if it has any: they keep their first values.",

@@ -1,4 +1,4 @@
-"""The unit of privacy: what one client is."""
+"""The unit of privacy, which says how rows were grouped into clients."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -7,13 +7,14 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Unit:
-    """With none of these set, the clients are those that the data's format names."""
+    """How a run defined its clients. If no field is set, the data's format names the clients."""
 
     columns: tuple[str, ...] = ()
     per_file: bool = False
     split_into: int | None = None
 
     def describe(self) -> str:
+        """Returns the unit in words. Budget files store and compare this text."""
         if self.split_into:
             return f"`split_into={self.split_into}`"
         if self.per_file:

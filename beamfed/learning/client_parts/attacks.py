@@ -1,4 +1,4 @@
-"""Clients that work against the others, for testing how a rule of aggregation stands up."""
+"""Simulated hostile clients, for testing how well an aggregation rule withstands them."""
 
 import math
 from collections.abc import Sequence
@@ -28,12 +28,14 @@ _KINDS = "scale:FACTOR, label-flip or little-is-enough"
 
 
 def key_of(client: Value, seed: int, purpose: str) -> Value:
-    """Unlike `ops.random_key`, it is the same in every round."""
+    """Returns a random key for a client that, unlike `ops.random_key`, is equal in every round."""
     return ops.fold_in(ops.fold_in(np.uint64(seed % 2**64), purpose), client)
 
 
 @dataclass(frozen=True)
 class Attackers(ClientPart):
+    """Makes a share of the clients attack. `attackers` creates it, and describes the attacks."""
+
     share: float
     kind: str
     factor: float = 1.0
@@ -66,7 +68,11 @@ class Attackers(ClientPart):
         return shared, dict(totals)
 
     def stacked(self, stack: Sequence[Aggregator]) -> Sequence[Aggregator]:
-        """A round has one exchange, so a joint update is made where all are gathered."""
+        """Makes sure that the updates are gathered at the server, if the attack needs that.
+
+        Clients cannot talk to each other within a round, so the joint update of little-is-enough is
+        computed where all updates are gathered.
+        """
         if self.kind != "little-is-enough" or any(isinstance(part, Robust) for part in stack):
             return stack
         if any(isinstance(part, SecureSum) for part in stack):
@@ -80,7 +86,7 @@ class Attackers(ClientPart):
 
 
 def _flipped(outputs: Value, kind: str) -> Value:
-    """The outputs whose loss is that of the flipped label."""
+    """Returns outputs whose loss against the true label equals the loss against the flipped one."""
     if kind == "classification":
         return ops.flip(outputs, -1)  # class k of K becomes K - 1 - k
     if kind in ("regression", "multilabel"):
@@ -89,11 +95,14 @@ def _flipped(outputs: Value, kind: str) -> Value:
 
 
 def attackers(share: float, attack: str) -> ClientPart:
-    """This share of all clients, chosen by their ids and the seed, attacks in every round.
+    """Returns a client part that makes some clients attack whenever they take part.
 
-    With `scale:FACTOR` they multiply their updates, and with `label-flip` they train on flipped
-    labels. With `little-is-enough` they all send one update, which is as far from the mean of
-    their true ones as it can be without standing out (Baruch et al., 2019).
+    Args:
+      share: The probability that a client is an attacker. Its id and the seed decide.
+      attack: With `scale:FACTOR`, the attackers multiply their updates by FACTOR. With
+        `label-flip`, they train on flipped labels. With `little-is-enough`, they all send the same
+        update, which is as far from the mean of their true updates as it can be without standing
+        out (Baruch et al., 2019).
     """
     check_share("`attackers`", share)
     kind, _, number = str(attack).partition(":")

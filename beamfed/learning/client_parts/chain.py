@@ -1,4 +1,9 @@
-"""How client parts chain: each changes a client's turn, and the rest carry it out."""
+"""The interface of client parts, and how a chain of them runs.
+
+A turn is one client's training in one round. Each part may change the turn, calls the rest of the
+chain to carry it out, and may then change the result. A part may keep a state at the server, which
+its methods call `shared`, and a state at each client, which they call `mine`.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -18,15 +23,15 @@ from beamfed.learning.local import GradientStep, LocalTraining, Penalty
 from beamfed.learning.stacking import Aggregator, Uploads
 from beamfed.learning.task import Task, Weights
 
-_STATE = "client_parts"  # their field in the server's state
+_STATE = "client_parts"  # The field of the server's state that holds the parts' states.
 
 
 @dataclass(frozen=True)
 class Setting:
-    """What a part is used in."""
+    """The facts of a run that a part may need."""
 
     task: Task
-    shared: Weights  # the first values of the weights that the server trains
+    shared: Weights  # The initial values of the weights that the server trains.
     scale: Scale
     seed: int
 
@@ -37,9 +42,9 @@ class Turn:
 
     local: LocalTraining
     weights: Weights
-    finished: Value
+    finished: Value  # The number of rounds before this one.
     rows: Rows
-    client: Value  # its id
+    client: Value  # The client's id.
 
     @property
     def step(self) -> GradientStep:
@@ -57,11 +62,12 @@ class Turn:
 
 @dataclass(frozen=True)
 class Taken:
-    """What comes of a turn, for one part."""
+    """What one part returns from a turn."""
 
-    found: Mapping[str, Any]  # as `LocalTraining` gives it
-    mine: Any = ()  # the part's next state at this client
-    sums: Mapping[str, Any] = field(default_factory=dict)  # for the server, over the cohort
+    found: Mapping[str, Any]  # The client's result, in the form that `LocalTraining` returns.
+    mine: Any = ()  # The part's next state at this client.
+    # The server gets the sums and the maxima of these values over the cohort.
+    sums: Mapping[str, Any] = field(default_factory=dict)
     maxima: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -69,57 +75,65 @@ Rest: TypeAlias = Callable[[Turn], Mapping[str, Any]]
 
 
 class ClientPart:
-    name: ClassVar[str]  # of its entries in the states; a chain has one part of each name
-    title: ClassVar[str]  # for messages
-    place: ClassVar[int]  # parts with a lower one come first in the chain
-    not_private: ClassVar[str] = ""  # why a private run's epsilon would not hold with it
+    """The base class of client parts. A subclass defines `take`, and any other hook it needs."""
+
+    name: ClassVar[str]  # Its key in the states. A chain has at most one part of each name.
+    title: ClassVar[str]  # What error messages call it.
+    place: ClassVar[int]  # Parts with a lower place come first in the chain.
+    not_private: ClassVar[str] = ""  # Why it would void a private run's epsilon, if it would.
     counts_clients_equally: ClassVar[bool] = False
-    needs_plain_steps: ClassVar[bool] = False  # so a default rate is not damped
+    needs_plain_steps: ClassVar[bool] = False  # If true, the default rate is not damped.
 
     def stays(self, task: Task) -> Sequence[str]:
-        """The weights that never leave a client."""
+        """Returns the names of the weights that never leave a client."""
         return ()
 
     def init(self, setting: Setting) -> Any:
-        """The first value of what it keeps at the server, which each client is sent."""
+        """Returns the part's first state at the server. Each round broadcasts that state."""
         return ()
 
     def first(self, setting: Setting) -> Any:
-        """The first value of what it keeps at each client."""
+        """Returns the part's first state at each client."""
         return ()
 
     def take(self, setting: Setting, turn: Turn, shared: Any, mine: Any, rest: Rest) -> Taken:
+        """Takes one client's turn. `rest(turn)` runs the later parts and the training itself."""
         raise NotImplementedError
 
     def update(
         self, setting: Setting, shared: Any, totals: Any, weights: Weights
     ) -> tuple[Any, dict[str, Value]]:
-        """Its next state at the server, and metrics. `weights` are those before the round."""
+        """Returns the part's next state at the server, and its metrics.
+
+        `totals` has the cohort's `sums` and `maxima`. `weights` are the weights before the round.
+        """
         return shared, {}
 
     def stacked(self, stack: Sequence[Aggregator]) -> Sequence[Aggregator]:
-        """The aggregators, with any that this part needs."""
+        """Returns the stack of aggregators, with any that this part needs added."""
         return stack
 
     def sent(self, uploads: Uploads, found: Any) -> Uploads:
-        """The uploads, with whatever this part adds to them."""
+        """Returns the uploads, with whatever this part adds to them."""
         return uploads
 
     def settled(self, mine: Any, taps: Mapping[str, Any]) -> Any:
-        """Its state at the clients, once the aggregators have had the update."""
+        """Returns the part's final state at the clients, once the aggregators have run."""
         return mine
 
 
 class Trained(NamedTuple):
-    found: Any  # at the clients, as `LocalTraining` gives it
-    # These are by the name of the part. Without parts they are None.
+    """The results of the cohort's turns, at the clients."""
+
+    found: Any  # In the form that `LocalTraining` returns.
+    # Each of these has an entry for each part's name. They are None if there are no parts.
     mine: Any = None
     sums: Any = None
     maxima: Any = None
 
 
 class Chain:
-    """The parts of one algorithm, as steps of its round. With none, it adds nothing to the plan."""
+    """Runs an algorithm's client parts in its round. An empty chain adds nothing to the plan."""
 
     def __init__(self, parts: Sequence[ClientPart], setting: Setting) -> None:
         self._parts, self._setting = parts, setting
@@ -129,7 +143,7 @@ class Chain:
         self.first_client_state = rounds.first_of_each_client(kept) if kept else None
 
     def train(self, local: LocalTraining, state: Any, *at_clients: Any) -> Trained:
-        """`at_clients` is their data, after their states if they keep any."""
+        """Runs each client's turn. `at_clients` is (data,), or (client states, data)."""
         sent, data = federated_broadcast((state.weights, state.round)), at_clients[-1]
         if not self._parts:
             return Trained(federated_map(local, (*sent, data)))
@@ -163,7 +177,7 @@ class Chain:
     def finish(
         self, trained: Trained, before: Any, after: Any, taps: Mapping[str, Any]
     ) -> tuple[Any, ...]:
-        """The server's whole next state, the clients' if they keep any, and the parts' metrics."""
+        """Returns the server's next state, the clients' states if they keep any, and metrics."""
         if not self._parts:
             return after, {}
 
@@ -185,27 +199,31 @@ class Chain:
 
 
 def _total(aggregation: Callable[[Any], Any], values: Any) -> Any:
-    """A structure with no tensors is its own total."""
+    """Aggregates the parts' values, and skips the aggregation if they hold no tensors."""
     if leaf_types(values.type_signature.member):
         return aggregation(values)
     return {name: {} for name in values.type_signature.member.names}
 
 
 def checked_chain(parts: Sequence[Any]) -> tuple[ClientPart, ...]:
+    """Returns the parts in the order in which they run, and refuses two of the same name."""
     seen: dict[str, ClientPart] = {}
     for part in parts:
         if not isinstance(part, ClientPart):
-            raise InputError(f"`client_parts` takes those of bf.client_parts, not {part!r}.")
+            raise InputError(f"`client_parts` takes parts from bf.client_parts, not {part!r}.")
         if (other := seen.setdefault(part.name, part)) is not part:
             raise InputError(f"A run cannot have both {other.title} and {part.title}. Choose one.")
     return tuple(sorted(parts, key=lambda part: part.place))
 
 
 def is_counted(found: Mapping[str, Any]) -> Value:
-    """Whether the client reported an update."""
+    """Returns whether the client reported an update."""
     return found["examples"] > 0
 
 
 def with_update(found: Mapping[str, Any], change: Callable[..., Value], *others: Any) -> Any:
-    """`change` is applied to each tensor of the update, beside those of `others`."""
+    """Returns `found` with `change` applied to each tensor of its update.
+
+    `change` also gets the matching tensor of each structure in `others`.
+    """
     return {**found, "update": tree.map_structure(change, found["update"], *others)}

@@ -24,6 +24,8 @@ from beamfed.learning.stacking import Aggregator, Tap
 
 @dataclass(frozen=True)
 class ErrorFeedback(ClientPart):
+    """Keeps at each client the residual: the part of its updates that compression removed."""
+
     name: ClassVar[str] = "residual"
     title: ClassVar[str] = "error feedback"
     place: ClassVar[int] = 1
@@ -52,5 +54,8 @@ class ErrorFeedback(ClientPart):
 
 
 def error_feedback() -> ClientPart:
-    """Each client adds to its update what compression took from its earlier ones."""
+    """Returns a client part that adds to each update what compression removed from earlier ones.
+
+    The aggregators must begin with `bf.aggregators.top_k` or `bf.aggregators.quantize`.
+    """
     return ErrorFeedback()

@@ -1,4 +1,4 @@
-"""Clients with a model of their own: some layers of it, or the whole."""
+"""Personal models: each client keeps some layers, or a whole model, for itself."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,13 +22,13 @@ PERSONAL = "personal"
 
 
 def own_weights(weights: Weights, mine: Mapping[str, Any]) -> dict[str, Value]:
-    """A client's own model. Until it has trained, that is the shared one."""
+    """Returns a client's personal model, or the shared model if the client has not trained yet."""
     own = mine["weights"]
     return {n: ops.where(mine["trained"], own[n], w) if n in own else w for n, w in weights.items()}
 
 
 def personal_evaluation(task: Task, types: Sequence[Type]) -> Computation:
-    """Scores each client's own model. `types` are those of the round's parameters."""
+    """Returns the evaluation of each client's own model, for the round's parameter `types`."""
 
     def evaluate(state: Any, mine: Any, data: Any) -> Any:
         weights = federated_map(own_weights, (federated_broadcast(state.weights), mine[PERSONAL]))
@@ -42,7 +42,7 @@ class _Personal(ClientPart):
     place: ClassVar[int] = 5
 
     def own(self, task: Task) -> Sequence[str]:
-        """The weights of which a client has its own."""
+        """Returns the names of the weights of which each client has its own copy."""
         raise NotImplementedError
 
     def first(self, setting: Setting) -> Any:
@@ -52,7 +52,7 @@ class _Personal(ClientPart):
 
 
 def _after(start: Weights, found: Mapping[str, Any], mine: Any) -> Any:
-    """A client's state, once it has trained from `start`."""
+    """Returns a client's next state, given the result of its training from the weights `start`."""
     end = {name: start[name] - step for name, step in found["update"].items()}
     end |= drifted(start, found["drift"])
     own = {name: end[name] for name in mine["weights"]}
@@ -90,7 +90,7 @@ class PersonalLayers(_Personal):
 
 @dataclass(frozen=True)
 class PersonalModel(_Personal):
-    """Ditto (Li et al., 2021)."""
+    """Ditto (Li et al., 2021), in which each client trains the shared model and its own."""
 
     mu: float
 
@@ -110,13 +110,17 @@ class PersonalModel(_Personal):
 
 
 def personal_layers(patterns: str | Sequence[str]) -> ClientPart:
-    """Each client keeps and trains its own weights of these names, and never sends them."""
+    """Returns a client part with which each client keeps some weights for itself.
+
+    A client trains its own copy of the weights whose names match `patterns`, and never sends them.
+    """
     return PersonalLayers((patterns,) if isinstance(patterns, str) else tuple(patterns))
 
 
 def personal_model(mu: float = 0.1) -> ClientPart:
-    """Each client also trains a model of its own, which pays mu / 2 times its squared distance
-    from the shared one.
+    """Returns a client part with which each client also trains a personal model, as in Ditto.
+
+    The personal model's loss gains `mu / 2` times its squared distance from the shared model.
     """
     check_not_negative("`mu`", mu)
     return PersonalModel(float(mu))

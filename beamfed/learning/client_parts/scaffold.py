@@ -1,4 +1,4 @@
-"""SCAFFOLD's control variates (Karimireddy et al., 2020), with the paper's second option."""
+"""SCAFFOLD's control variates, updated by option II of Karimireddy et al. (2020)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,11 @@ from beamfed.learning.task import Weights
 
 @dataclass(frozen=True)
 class ControlVariates(ClientPart):
-    """The server keeps the sum of the variates, so their mean stays true as clients join."""
+    """Keeps a control variate at each client, which estimates that client's gradient.
+
+    The server keeps the sum of all variates, and divides it by the population. So the mean stays
+    correct as new clients join.
+    """
 
     name: ClassVar[str] = "control"
     title: ClassVar[str] = "control variates"
@@ -44,7 +48,7 @@ class ControlVariates(ClientPart):
         mean = tree.map_structure(lambda total: total / float(setting.scale.population), shared)
 
         def correction(own: Weights, _start: Weights) -> Value:
-            """Its gradient is the server's variate less the client's."""
+            """Returns a penalty whose gradient is the server's variate minus the client's."""
             return sum((own[name] * (mean[name] - mine[name])).sum() for name in mean)
 
         found = rest(turn.with_penalty(correction))
@@ -70,5 +74,9 @@ class ControlVariates(ClientPart):
 
 
 def control_variates() -> ClientPart:
-    """Corrects each step by the difference between all clients' gradients and the client's own."""
+    """Returns a client part that corrects each client's drift, as in SCAFFOLD.
+
+    Each local gradient gains the estimated mean gradient of all clients, minus the client's own
+    estimated gradient. The clients must use plain SGD.
+    """
     return ControlVariates()

@@ -1,4 +1,4 @@
-"""Clients of unequal speed, and a simulated clock. No real time enters, so no bit depends on it."""
+"""Clients of unequal speed, on a simulated clock. No result depends on real time."""
 
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -20,7 +20,7 @@ from beamfed.learning.client_parts.chain import (
 )
 from beamfed.learning.task import Weights
 
-SECONDS_A_ROW = 0.01  # for a client of the median speed
+SECONDS_A_ROW = 0.01  # For a client of median speed.
 USUAL_SPREAD = 1.0
 USUAL_STALENESS = 16
 _COHORTS_AT_ONCE = 4
@@ -34,6 +34,7 @@ class _Timed(ClientPart):
     spread: float
 
     def seconds(self, setting: Setting, turn: Turn) -> Value:
+        """Returns how long the client's turn takes, in simulated seconds."""
         draw = ops.random_normal(key_of(turn.client, setting.seed, "speed"), (), np.float64)
         rows = ops.cast(turn.local.rows_trained(turn.rows), np.float64)
         return SECONDS_A_ROW * rows * ops.exp(self.spread * draw)
@@ -41,6 +42,8 @@ class _Timed(ClientPart):
 
 @dataclass(frozen=True)
 class Speeds(_Timed):
+    """Synchronous rounds, which wait for the slowest client or until the deadline."""
+
     spread: float
     deadline: float | None
 
@@ -70,8 +73,9 @@ class Speeds(_Timed):
 class Buffered(_Timed):
     """FedBuff (Nguyen et al., 2022). A round's cohort is the clients that fill the buffer.
 
-    The server keeps its latest versions of the weights, newest first, with the time of each. A
-    client arrives within the round, and trains the version that was current when it began.
+    The server keeps its recent versions of the weights, newest first, with the time at which each
+    was replaced. A client arrives at a random moment of the round, and has trained from the version
+    that was current when it began.
     """
 
     spread: float
@@ -111,7 +115,8 @@ class Buffered(_Timed):
     def update(
         self, setting: Setting, shared: Any, totals: Any, weights: Weights
     ) -> tuple[Any, dict[str, Value]]:
-        lasted = totals["seconds"] / self._at_once(setting)  # they share the cohort's work
+        # The cohort's work is divided among the clients that train at the same time.
+        lasted = totals["seconds"] / self._at_once(setting)
         clock = shared["clock"] + lasted
 
         def pushed(newest: Value, older: Value) -> Value:
@@ -138,10 +143,14 @@ class Buffered(_Timed):
 
 
 def speeds(spread: float = USUAL_SPREAD, deadline: float | None = None) -> ClientPart:
-    """Gives each client a speed, and the run a clock. A round waits for its slowest client.
+    """Returns a client part that gives each client a speed, and the run a simulated clock.
 
     A client takes 0.01 seconds for each row that it trains on, times a log-normal factor of its
-    own, whose logarithm has the deviation `spread`. One that would pass the `deadline` is left out.
+    own. A round waits for its slowest client.
+
+    Args:
+      spread: The standard deviation of the factor's logarithm.
+      deadline: A client that would take more than this many seconds is left out of the round.
     """
     check_not_negative("`speed_spread`", spread)
     if deadline is not None:
@@ -154,11 +163,16 @@ def buffered(
     concurrency: int | None = None,
     max_staleness: int = USUAL_STALENESS,
 ) -> ClientPart:
-    """`concurrency` clients train at once, and the server steps when a cohort of them has arrived.
+    """Returns a client part for FedBuff, whose server steps whenever a cohort has arrived.
 
-    By default that is four cohorts. Speeds are as in `speeds`. An update that is t versions stale
-    counts 1 / sqrt(1 + t). The server keeps `max_staleness` versions, and a slower client gets
-    the oldest.
+    An update that was trained from weights t versions old is multiplied by `1 / sqrt(1 + t)`.
+
+    Args:
+      spread: How much the clients' speeds differ, as in `speeds`.
+      concurrency: How many clients train at once. The default is four times the cohort, or the
+        whole population if that is smaller.
+      max_staleness: How many old versions of the weights the server keeps. A client that is slower
+        still trains from the oldest.
     """
     check_not_negative("`speed_spread`", spread)
     if concurrency is not None:
