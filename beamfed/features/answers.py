@@ -11,9 +11,12 @@ from beamfed.records.tensors import Array
 def best_class(
     classes: pa.Array, scores: Array, every: bool, score: str = "probability"
 ) -> dict[str, Any]:
-    """With `every`, there is a column for each class too."""
+    """Returns columns with each row's best class and its score.
+
+    If `every` is true, there is also a column for the score of each class.
+    """
     best = scores.max(1)
-    # With NaN among the scores there is no answer, and the first class must not pass for one.
+    # A row with a NaN score gets a null prediction, because `argmax` would make up a class.
     chosen = classes.take(pa.array(scores.argmax(1), mask=np.isnan(best)))
     answers = {"prediction": chosen, score: best}
     if every:

@@ -9,10 +9,13 @@ from beamfed.data.store import Column
 from beamfed.features.encodings import Tensor
 from beamfed.records.tensors import Array
 
-_SMALLEST, _LARGEST = 0.05, 3.0  # the sizes of numbers that count as scaled already
-_LEAST_SIDE = 8  # of an image
-_WIDE = 64  # from here on, small values are usual: sparse features, or a row of length 1
-# Of a spectrogram. It suits the usual rate, which has MNIST's digits at about 90.
+_SMALLEST, _LARGEST = 0.05, 3.0  # Numbers of a size between these count as scaled already.
+_LEAST_SIDE = 8  # An image is at least this high and wide.
+# In an array of this many values or more, small values are usual: the features may be sparse, or
+# the row may be normalized to length 1.
+_WIDE = 64
+# The squared norm that a spectrogram is scaled down to. It suits the default learning rate, which
+# works for MNIST's digits, whose squared norm is about 90.
 _SQUARED_NORM = 200
 
 
@@ -21,7 +24,10 @@ def declared(tensor: Tensor, mean: float, deviation: float) -> Tensor:
 
 
 def measured(tensor: Tensor, column: Column) -> Tensor:
-    """Bytes and arrays that are scaled already get no scale of their own."""
+    """Returns the encoding with a scale taken from the column's summary.
+
+    Bytes, and arrays that are scaled already, get no further scale.
+    """
     summary = column.summary
     mean_square = summary.variance + summary.mean**2
     if tensor.uint8:
@@ -36,9 +42,10 @@ def measured(tensor: Tensor, column: Column) -> Tensor:
 
 
 def of_spectrogram(tensor: Tensor, column: Column) -> Tensor:
-    """Centres each band, and shrinks all alike, since a long clip would make SGD diverge.
+    """Returns the encoding with each frequency band centred, and all bands divided alike.
 
-    With no statistics in the summary, as in a private run, the shape alone gives the scale.
+    The divisor grows with the clip's length, because a long clip would otherwise make SGD diverge.
+    If the summary has no statistics, as in a private run, the shape alone gives the scale.
     """
     size = math.prod(column.shape)
     if not column.summary.last_axis.means:
@@ -51,6 +58,7 @@ def of_spectrogram(tensor: Tensor, column: Column) -> Tensor:
 
 
 def is_scaled(column: Column) -> bool:
+    """Returns whether the array's values are of a size that a model can take unscaled."""
     summary = column.summary
     if summary.min == summary.max:
         return True
@@ -64,7 +72,10 @@ def is_scaled(column: Column) -> bool:
 
 
 def _is_image(column: Column) -> bool:
-    """Pixels share one scale, since standardizing each would magnify those that are seldom lit."""
+    """Returns whether the array looks like an image.
+
+    All pixels share one scale, because standardizing each would magnify those that are seldom lit.
+    """
     if len(column.shape) == 1:
         side = math.isqrt(column.shape[0])
         if side * side != column.shape[0]:
@@ -75,9 +86,12 @@ def _is_image(column: Column) -> bool:
 
 
 def _along_last_axis(column: Column) -> tuple[Array, Array]:
-    """The means and deviations. Without them in the summary, one pair serves the whole array."""
+    """Returns the mean and the deviation at each position of the last axis.
+
+    If the summary lacks them, it returns one mean and one deviation for the whole array.
+    """
     summary = column.summary
     means = np.array(summary.last_axis.means or [summary.mean])
     deviations = np.sqrt(np.array(summary.last_axis.variances or [summary.variance]))
-    # A smaller deviation is rounding, or is lost in float32.
+    # A smaller deviation counts as 0: it is only rounding error, or float32 would lose it.
     return means, np.where(deviations > 1e-7 * np.abs(means), deviations, 0)

@@ -10,6 +10,8 @@ _GUESSES = {"accuracy": "the commonest class", "rmse": "the mean"}
 
 @dataclass(frozen=True)
 class Baseline:
+    """The value of one metric for the model, and for the best constant guess."""
+
     metric: str
     model: float
     guessing: float
@@ -17,7 +19,10 @@ class Baseline:
 
     @classmethod
     def among(cls, metrics: Mapping[str, Any], prefix: str = "") -> "Baseline | None":
-        """None if the metrics have no baseline, or if there were no rows to measure it on."""
+        """Returns the comparison in these metrics, whose names start with `prefix`.
+
+        It returns None if the metrics have no baseline, or if there were no rows to measure it on.
+        """
         for metric in _GUESSES:
             model, guessing = (metrics.get(prefix + n) for n in (metric, f"baseline_{metric}"))
             if isinstance(model, float) and isinstance(guessing, float) and math.isfinite(guessing):
@@ -26,7 +31,7 @@ class Baseline:
 
     @classmethod
     def latest(cls, history: Sequence[Mapping[str, Any]]) -> "Baseline | None":
-        """That of a run's last evaluation."""
+        """Returns the comparison in a run's last evaluation that has one."""
         return next(filter(None, (cls.among(row, "test/") for row in reversed(history))), None)
 
     @property

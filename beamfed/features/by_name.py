@@ -1,19 +1,23 @@
 """How a model takes its columns by name, in place of one `x`.
 
-A function does so by its signature. If it cannot be called as `model(net, x)`, its other parameters
-name columns, as in `model(net, item, price)`, `model(net, *, item)` or `model(net, **columns)`.
+A function does so through its signature. If it cannot be called as `model(net, x)`, its parameters
+after `net` name columns, as in `model(net, item, price)`, `model(net, *, item)` or `model(net,
+**columns)`.
 
-Any other model has a method `choose_columns(offered)`. It gets the type of a batch of each column
-on offer, and returns the names of those that it takes. It is then called as `model(net, x)`, where
-`x` is a dict of them. If it returns none, `x` is the usual tensor. The choice is made once for a
-run, and is skipped with `init_from`. So a model that must know its inputs before it can be
-converted should do that when it is called, from the names and types in `x`.
+Any other model does so through a method, `choose_columns(offered)`. The method gets the batch type
+of each available column, and returns the names of the columns that the model takes. The model is
+then called as `model(net, x)`, where `x` is a dict of those columns. If the method returns no
+names, `x` is the usual tensor. The method is called once for a run, and not at all with
+`init_from`. So a model that must know its inputs before it can be converted should convert itself
+when it is called, from the names and types in `x`.
 
-Columns of integers or booleans arrive as int64, unscaled, and `id` columns as int32 rows of a
-table. Arrays of floats arrive as they are, in float32. The rest arrive as they would within `x`:
-numbers standardized, categories one-hot, and pictures (bytes with two axes or more) divided by 255.
-A column of lists of unequal length is padded with zeros, and `<column>_mask` is on offer beside
-it, with 1 for each real step. The mask of `input_ids` is called `attention_mask`.
+Columns of integers or booleans arrive as int64, unscaled. An `id` column arrives as int32 row
+numbers for an embedding table. Arrays of floats arrive unscaled, in float32. All other columns
+arrive as they would within `x`: numbers are standardized, categories are one-hot, and pictures
+(bytes with two axes or more) are divided by 255.
+
+A column of lists of unequal length is padded with zeros. The model may also take `<column>_mask`,
+which has 1 for each real step. The mask of `input_ids` is called `attention_mask`.
 """
 
 import inspect
@@ -34,7 +38,7 @@ def mask_name(column: str) -> str:
 
 
 def names_its_columns(model: Any) -> bool:
-    """Whether this is a function whose parameters, after the net, are columns."""
+    """Returns whether the model is a function whose parameters after `net` are columns."""
     try:
         signature = inspect.signature(model)
     except (TypeError, ValueError):
@@ -53,7 +57,7 @@ def may_choose(model: Any) -> bool:
 
 
 def chosen_by(model: Any, offered: Mapping[str, TensorType]) -> list[str]:
-    """The columns that a model takes by name; none if it takes the usual `x`."""
+    """Returns the columns that a model takes by name, or [] if it takes the usual `x`."""
     if names_its_columns(model):
         return list(_arguments(model, offered).values())
     return list(model.choose_columns(offered))
@@ -66,7 +70,7 @@ def call_with_columns(model: Any, net: Net, columns: Mapping[str, Value]) -> Any
 
 
 def _arguments(model: Any, offered: Collection[str]) -> dict[str, str]:
-    """The column for each keyword argument."""
+    """Returns the name of the column to pass for each of the model's keyword arguments."""
     _, *parameters = inspect.signature(model).parameters.values()
     named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     found = {key: name for name, key in respell(offered, named).items()}

@@ -9,7 +9,10 @@ from beamfed.features.objective import Table, Totals
 
 
 def class_table(names: Sequence[str], totals: Totals) -> dict[str, Table]:
-    """A share of nothing is NaN. A class that is neither present nor predicted has no row."""
+    """Returns each class's number of examples and its metrics, under the key "by_class".
+
+    A ratio over zero rows is NaN. A class that is neither present nor predicted is left out.
+    """
     actual, predicted, hits = (np.asarray(totals[n]) for n in ("actual", "predicted", "hits"))
     columns = {
         "examples": actual.astype(np.int64),

@@ -16,7 +16,7 @@ ClassWeight: TypeAlias = str | tuple[tuple[str, float], ...]  # `balanced`, or n
 
 
 def checked(given: str | Mapping[Any, float] | None) -> ClassWeight | None:
-    """The argument `class_weight`, in the form that an algorithm keeps."""
+    """Checks the argument `class_weight`, and returns it in the form that an algorithm keeps."""
     if given is None or (isinstance(given, str) and given == BALANCED):
         return given
     if not isinstance(given, Mapping):
@@ -32,7 +32,10 @@ def checked(given: str | Mapping[Any, float] | None) -> ClassWeight | None:
 
 
 def balanced(counts: Sequence[Any], label: str) -> Array:
-    """Each class along the last axis then weighs the same in all, and the mean row weighs 1."""
+    """Returns weights that give each class along the last axis the same total weight.
+
+    The mean weight of a row is 1.
+    """
     if not counts:
         raise InputError(
             f"`class_weight='balanced'` needs the size of each class of {label!r}, which a private "
@@ -44,7 +47,7 @@ def balanced(counts: Sequence[Any], label: str) -> Array:
 
 
 def named(given: ClassWeight, classes: Sequence[str], label: str) -> list[float]:
-    """A class that is not named weighs 1."""
+    """Returns the weight of each class, in order. A class that `given` does not name weighs 1."""
     assert not isinstance(given, str)
     weights = dict(given)
     if others := [name for name in weights if name not in classes]:

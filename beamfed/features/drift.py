@@ -1,7 +1,7 @@
-"""Compares the figures of new data with those of the old.
+"""Detects drift, by comparing the figures of new data with those of the old.
 
-Each limit is wide enough that two samples of one source stay within it. A change in a mean or
-a share must also pass three standard errors, so that a small night is not taken for a changed one.
+Each limit is wide enough that two samples of one source stay within it. A change in a mean or a
+share must also exceed three standard errors, so that a small sample is not mistaken for drift.
 """
 
 import math
@@ -11,23 +11,29 @@ from typing import NamedTuple
 from beamfed.features.profile import Figures, Profile
 from beamfed.terminal import show
 
-_SCALE = 2  # times larger or smaller; pounds for kilograms is just over it
-_SCALE_OF_FEW = 10  # where only a few values may have changed, or there are few at all
+# A column is rescaled if its deviation changes by more than this factor. A change from kilograms to
+# pounds is just over it.
+_SCALE = 2
+# The factor that applies instead if the column has few values, or only a few may have changed.
+_SCALE_OF_FEW = 10
 _FEW_VALUES = 30
 _LEAST_VALUES = 5
-_SHIFT = 1  # in old deviations
+_SHIFT = 1  # how far the mean may move, in deviations of the old data
 _MORE_MISSING = 0.1
 _MORE_UNKNOWN = 0.05
 _CLASS_MIX = 0.15  # the share of the rows whose label would have to change
-_LOST_CLASS_ROWS = 50  # that a class would have had, for its absence to count
-_ERRORS = 3
-_NORMAL_SPAN = 3.29  # in deviations
+# A class that is absent counts as lost only if this many of its rows were expected.
+_LOST_CLASS_ROWS = 50
+_ERRORS = 3  # standard errors
+_NORMAL_SPAN = 3.29  # deviations from the 5th to the 95th percentile of a normal distribution
 _CLASSES_SHOWN = 4
 
 
 class Comparison(NamedTuple):
+    """One figure of one column in the old and the new data, and whether it has drifted."""
+
     column: str
-    what: str  # the name of a rule, or "column" for a new one
+    what: str  # a key of `_RULES`, or "column" for a new column
     before: str
     now: str
     drifted: bool
@@ -46,13 +52,15 @@ def compare(old: Profile, new: Profile) -> Iterator[Comparison]:
                 yield Comparison(name, what, *found)
 
 
+# A rule returns the old figure and the new one as text, and whether the change is drift. It
+# returns None if it does not apply to the column.
 _Found = tuple[str, str, bool] | None
 
 
 def _scale(old: Figures, new: Figures) -> _Found:
     if old.mean is None or new.mean is None or old.deviation is None or new.deviation is None:
         return None
-    # A few extreme values set a heavy-tailed column's deviation, so it goes by its percentiles.
+    # A few extreme values set a heavy-tailed column's deviation, so we compare its percentiles.
     if old.heavy_tailed and old.span and new.span is not None:
         assert old.median is not None and new.median is not None
         before, now = (f"median {show(f.median)}, 90% within {show(f.span)}" for f in (old, new))
@@ -69,7 +77,8 @@ def _scale(old: Figures, new: Figures) -> _Found:
 
 
 def _is_rescaled(old: Figures, new: Figures, factor: float) -> bool:
-    if not new.varied:  # it is stuck at one value, unless the others are just rare
+    # The new data has only one value. That is drift, unless other values were rare anyway.
+    if not new.varied:
         return old.varied / old.rows * new.rows * (1 - (new.missing or 0)) >= _FEW_VALUES
     if old.span is None or new.span is None:
         spans_agree = True
@@ -122,7 +131,7 @@ def _label_mix(old: Figures, new: Figures) -> _Found:
 
 
 def _error(share: float, sides: Sequence[Figures]) -> float:
-    """The standard error of the difference between two samples' shares."""
+    """Returns the standard error of the difference between two samples' shares."""
     return math.sqrt(max(share * (1 - share), 0) * sum(1 / side.rows for side in sides))
 
 

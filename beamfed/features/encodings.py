@@ -1,7 +1,7 @@
-"""How each kind of column becomes model input.
+"""How each kind of column becomes a model's input.
 
-`prepare` makes an input of an exported model from the raw column. `encode` is inside that model,
-and so keeps to ops that every exporter knows.
+An encoding has two steps. `prepare` turns the raw column into an input of an exported model.
+`encode` runs inside that model, so it uses only ops that every exporter supports.
 """
 
 import math
@@ -20,13 +20,16 @@ from beamfed.graph.types import TensorType, format_shape
 from beamfed.records.tensors import STRING
 
 TEXT, NUMBER = TensorType(STRING), TensorType(np.float64)
-_LINEAR_REACH = 3.0  # in deviations; past it, a heavy-tailed number grows as a logarithm
+_LINEAR_REACH = 3.0  # Past this many deviations, a heavy-tailed number grows as a logarithm.
 _SECONDS_A_DAY = 86_400
 
 
 @dataclass(frozen=True)
 class Number:
-    """Standardized, with the mean for a missing value. A deviation of 0 makes it always 0."""
+    """A number or a date, which is standardized.
+
+    A missing value becomes the mean. If the deviation is 0, the input is always 0.
+    """
 
     kind: ClassVar[str] = "number"
     type: ClassVar[TensorType] = NUMBER
@@ -36,7 +39,7 @@ class Number:
     date: bool = False
     # Whether it is standardized before the model, because float32 would lose its digits.
     outside: bool = False
-    # Whether `mean` is a median, and the values that are far from it are drawn in.
+    # Whether `mean` is a median, and values far from it are compressed by a logarithm.
     heavy_tailed: bool = False
 
     def prepare(self, cells: Value) -> Value:
@@ -61,7 +64,7 @@ def scale_in_words(mean: float, deviation: float, date: bool) -> str:
 
 
 def standardize(numbers: Sequence[Number], matrix: Value) -> Value:
-    """All number columns at once, so that a wide table costs no more ops than a narrow one."""
+    """Standardizes all number columns at once, so that the op count does not grow with them."""
     means = np.array([0 if n.outside or not n.deviation else n.mean for n in numbers], np.float32)
     factors = [1 if n.outside else n.deviation and 1 / n.deviation for n in numbers]
     scaled = (matrix - means) * np.array(factors, np.float32)
@@ -70,14 +73,14 @@ def standardize(numbers: Sequence[Number], matrix: Value) -> Value:
         return scaled
     within = ops.clip(scaled, -_LINEAR_REACH, _LINEAR_REACH)
     beyond = ops.log(1 + ops.abs(scaled - within))
-    drawn_in = within + ops.where(scaled < 0, -beyond, beyond)
+    compressed = within + ops.where(scaled < 0, -beyond, beyond)
     share = np.array(heavy, np.float32)
-    return drawn_in * share + scaled * (1 - share)
+    return compressed * share + scaled * (1 - share)
 
 
 @dataclass(frozen=True)
 class Category:
-    """One-hot. A value that training never saw has the position -1, and is all zeros."""
+    """A category, which is one-hot. An unknown value has the position -1, and is all zeros."""
 
     kind: ClassVar[str] = "category"
     column: str
@@ -101,6 +104,8 @@ class Category:
 
 @dataclass(frozen=True)
 class HashedCategory:
+    """A category that is one-hot by its hash, because its values are too many or not known."""
+
     kind: ClassVar[str] = "hashed category"
     type: ClassVar[TensorType] = TEXT
     column: str
@@ -118,6 +123,8 @@ class HashedCategory:
 
 @dataclass(frozen=True)
 class Words:
+    """Text, as the counts of its words in hash buckets."""
+
     kind: ClassVar[str] = "text"
     type: ClassVar[TensorType] = TEXT
     column: str
@@ -154,9 +161,10 @@ class Characters:
 
 @dataclass(frozen=True)
 class Tensor:
-    """Standardized, if it has a scale. Otherwise bytes are divided by 255, and others left alone.
+    """An array, which is standardized if it has a scale.
 
-    With `gaps`, NaN becomes 0 after that.
+    Without a scale, bytes are divided by 255 and other values are left alone. If `gaps` is true,
+    NaN then becomes 0.
     """
 
     kind: ClassVar[str] = "array"
@@ -168,7 +176,8 @@ class Tensor:
     # The scale is one pair for the whole array, or a pair for each position of its last axis.
     means: tuple[float, ...] = ()
     deviations: tuple[float, ...] = ()
-    mean_square: float = 1.0  # of the values that the model gets; 1 if it is not known
+    # The mean square of the values that the model gets, or 1 if it is not known.
+    mean_square: float = 1.0
 
     @property
     def type(self) -> TensorType:
@@ -231,6 +240,6 @@ Encoding: TypeAlias = (
 
 
 def _one_hot(positions: Value, depth: int) -> Any:
-    """Unlike `ops.one_hot`, it gives zeros for a position out of range."""
+    """Returns one-hot rows. Unlike `ops.one_hot`, it gives zeros for a position out of range."""
     every = np.arange(depth, dtype=np.int32)
     return ops.cast(ops.equal(ops.expand_dims(positions, -1), every), np.float32)

@@ -1,8 +1,11 @@
 """Private estimates of what each column holds: its kind, its scale and its common names.
 
-They take a few passes over a sample of the clients. A pass is one Gaussian mechanism, and all
-passes share the run's allowance equally, so a later one may depend on what an earlier one found.
-Each client has one vote on each question, which it divides among its own cells.
+A name is a value of a category or a label. The estimates take a few passes over a sample of the
+clients. Each pass is one Gaussian mechanism, and all passes get an equal share of the privacy that
+the run allows for estimates. So a pass may depend on what an earlier pass found.
+
+A pass asks questions about the columns, such as which bin of a histogram a value is in. Each client
+has one vote on each question, which it divides among its own cells.
 """
 
 import math
@@ -19,7 +22,8 @@ from beamfed.data.store import Column
 from beamfed.privacy.releases import FEW_CLIENTS, AddNoise, threshold
 from beamfed.records.tensors import STRING, Array
 
-# Gives these columns of a few clients at a time, after the number of each row's client among them.
+# Reads the named columns, a few clients at a time. It yields the "owners", which number each row's
+# client within those few, and the cells of each column.
 Read: TypeAlias = Callable[[Sequence[str]], Iterator[tuple[Array, Mapping[str, Array]]]]
 
 _FEW_PASSES, _MANY_PASSES = 3, 5
@@ -27,43 +31,56 @@ _MAGNITUDES = 4.0 ** np.arange(-10, 26)
 _YEARS_1940_TO_2044 = (-9.5e8, 2.35e9)
 _BINS, _MOST_BINS_TO_ZOOM_ON = 8, 3
 _NAMES_A_CLIENT, _KEYS_A_CLIENT, _MOST_NAMES = 32, 1024, 1024
-_CLEAR, _LIKELY = 4, 2.5  # deviations by which votes must stand out from the noise
-_MINOR = 0.05  # a share of the votes that is passed over
-_COVERAGE = 0.9  # of a column's cells, which its common names must have to stand for it
+# Votes are clear, or likely, if they exceed this many deviations of the noise.
+_CLEAR, _LIKELY = 4, 2.5
+_MINOR = 0.05  # An answer with a smaller share of the votes is ignored.
+_COVERAGE = 0.9  # The common names stand for a column only if they cover this share of its cells.
 _SIDE_VOTE = 0.5  # the weight of the votes on signs and on whole numbers
 
 
 def wanted_noise(clients: int, columns: int) -> float:
-    """The noise multiplier at which a count of votes is off by about 1% of the clients."""
+    """Returns the noise multiplier at which a count of votes is off by about 1% of the clients."""
     return clients / 100 / math.sqrt(2 * _MANY_PASSES * columns)
 
 
 @dataclass
 class Estimate:
-    """What is asked about a column, and then what was found."""
+    """The questions about one column. `Estimator.fill` writes the answers into it."""
 
     column: Column
-    kind: str = ""  # number, date, category or text; "undeclared" if it needs another `Rule`
+    # "number", "date", "category" or "text". It is "undeclared" if reading the cells needs another
+    # `Rule`.
+    kind: str = ""
     wants_scale: bool = True
-    wants_names: bool = True  # if it is text
+    wants_names: bool = True  # applies only to a column of strings
     may_be_classes: bool = False  # its names are wanted even if they are numbers
     may_be_whole: bool = False
     is_clear: bool = True  # enough clients had values to outweigh the noise
     is_whole: bool = False
-    top: float = 0.0  # of the sizes of its usual numbers
+    top: float = 0.0  # an upper bound on the magnitude of its usual numbers
     scale: tuple[float, float] = (0.0, 1.0)
-    names: tuple[str, ...] = ()  # none unless they cover the column
+    names: tuple[str, ...] = ()  # empty unless the common names cover the column
+    # The range that the next histogram covers, or None if no further histogram is needed.
     _window: tuple[float, float] | None = field(default=None, repr=False)
 
 
 class _Ballot(NamedTuple):
+    """One question about one column."""
+
     column: str
-    votes: Callable[[Array, Array], Any]  # of some clients, from their rows' owners and cells
-    squared_norm: float = 1.0  # of one client's votes, at most
+    # Returns the votes of some clients, given the owners and the cells of their rows.
+    votes: Callable[[Array, Array], Any]
+    squared_norm: float = 1.0  # a bound on the squared norm of one client's votes
 
 
 class Estimator:
-    """`noise` is the multiplier of all passes together, and `delta` is for all thresholds."""
+    """Makes the passes over the sample, and adds the noise.
+
+    Args:
+      noise: The noise multiplier of all passes together.
+      delta: The delta that all thresholds on names and columns share.
+      ample: Whether there are enough clients to afford more passes.
+    """
 
     def __init__(
         self, read: Read, rule: Rule, add_noise: AddNoise, noise: float, delta: float, ample: bool
@@ -73,7 +90,7 @@ class Estimator:
         self._noise, self._delta, self._left = noise, delta / 2, 1.0
 
     def common_columns(self, columns: Sequence[Column]) -> list[Column]:
-        """Those in which many clients have values. It must be asked before `fill`, if at all."""
+        """Returns the columns in which many clients have values. Call it before `fill`."""
         columns = sorted(columns, key=lambda column: column.name)
         votes = np.zeros(len(columns))
         for owners, cells in self._read([column.name for column in columns]):
@@ -88,6 +105,7 @@ class Estimator:
         return [column for column, kept in zip(columns, is_common, strict=True) if kept]
 
     def fill(self, estimates: Sequence[Estimate]) -> None:
+        """Answers the questions in each estimate, using all of the privacy that is left."""
         share = self._left / self._passes
         asked = [e for e in estimates if e.kind not in ("category", "date")]
         counts, deviation = self._count(list(map(self._forms, asked)), share)
@@ -111,7 +129,10 @@ class Estimator:
         ballot: Callable[[Estimate], _Ballot],
         read: Callable[[Estimate, Any, float, int], None],
     ) -> None:
-        """One pass, with a histogram of each window and a further question about the `named`."""
+        """Makes one pass, which narrows the scales that are still open with a histogram each.
+
+        The same pass asks the question `ballot` about each of `named`, and `read` takes the answer.
+        """
         open_ones = [e for e in estimates if e._window]
         ballots = [*map(self._histogram, open_ones), *map(ballot, named)]
         counts, deviation = self._count(ballots, share)
@@ -121,7 +142,7 @@ class Estimator:
             read(estimate, votes, deviation, len(named))
 
     def _count(self, ballots: Sequence[_Ballot], share: float) -> tuple[list[Any], float]:
-        """The exact votes, and the deviation of the noise that they must be given."""
+        """Returns each ballot's exact votes, and the deviation of the noise that they need."""
         none = np.zeros(0, np.int64)
         totals = [ballot.votes(none, np.zeros(0)) for ballot in ballots]
         names = list(dict.fromkeys(ballot.column for ballot in ballots))
@@ -131,6 +152,7 @@ class Estimator:
         return totals, self._spend(share) * math.sqrt(sum(b.squared_norm for b in ballots))
 
     def _spend(self, share: float) -> float:
+        """Uses up a share of the privacy, and returns the noise multiplier that it pays for."""
         self._left -= share
         assert self._left > -1e-9
         return self._noise / math.sqrt(share)
@@ -150,7 +172,11 @@ class Estimator:
         return found
 
     def _forms(self, estimate: Estimate) -> _Ballot:
-        """Votes for a form, with numbers by their size, and then on signs and on fractions."""
+        """Asks which form the cells have, such as a word, a date or a number of some magnitude.
+
+        Two side votes follow: the clients that have a negative number, and those whose numbers are
+        all whole.
+        """
         as_form, as_number = self._view(estimate, "form"), self._view(estimate, "number")
 
         def count(owners: Array, cells: Array) -> Array:
@@ -188,7 +214,8 @@ class Estimator:
             order = np.lexsort((-rows, owners))
             ranks = np.arange(len(order)) - np.searchsorted(owners, owners)
             owners, codes, rows = (x[order[ranks < _NAMES_A_CLIENT]] for x in (owners, codes, rows))
-            # Square roots of shares have a norm of one, and lift a client's rarer names.
+            # A client votes with the square roots of its names' shares. They have a norm of 1, and
+            # give its rarer names more weight than plain shares would.
             votes = np.bincount(codes, np.sqrt(rows / np.bincount(owners, rows)[owners]))
             return Counter({distinct[code]: votes[code] for code in np.flatnonzero(votes)})
 
@@ -221,7 +248,7 @@ class Estimator:
 
 
 def _votes(owners: Array, bins: Array, length: int) -> Array:
-    """Each client's one vote, divided equally among its cells."""
+    """Returns a histogram in which each client's one vote is divided equally among its cells."""
     return np.bincount(bins, 1 / np.bincount(owners)[owners], length).astype(np.float64)
 
 
@@ -232,6 +259,7 @@ def _has_names(estimate: Estimate) -> bool:
 
 
 def _read_forms(estimate: Estimate, votes: Array, deviation: float) -> None:
+    """Sets the estimate's kind and its first rough scale, from the noised votes of `_forms`."""
     forms, sizes = votes[: len(by_rule.FORMS)], votes[len(by_rule.FORMS) : -2]
     negative, whole = votes[-2:] / _SIDE_VOTE
     sizes = np.where(sizes > _CLEAR * deviation, sizes, 0)
@@ -273,7 +301,8 @@ def _read_histogram(estimate: Estimate, votes: Array, deviation: float) -> None:
     estimate.scale = _rounded(mean, max(math.sqrt(variance), width / 2))
     usual = np.flatnonzero(votes > _MINOR * votes.sum())
     low, high = edges[usual[0]], edges[usual[-1] + 1]
-    # Near zero the first pass has told the size already, and a mostly zero column would shrink on.
+    # We do not narrow a window around zero. The first pass already gave the magnitude there, and
+    # the window of a column of mostly zeros would shrink without end.
     if usual[-1] - usual[0] < _MOST_BINS_TO_ZOOM_ON and not low <= 0 <= high:
         estimate._window = (low - width / 4, high + width / 4)
 

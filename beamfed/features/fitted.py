@@ -1,4 +1,4 @@
-"""From a store's columns to a model's input and target."""
+"""`Features`, which turns a store's columns into a model's input and target."""
 
 import dataclasses
 import functools
@@ -19,9 +19,11 @@ from beamfed.data.names import listing, require
 from beamfed.data.settings import Settings, client_setting, covering_fields, label_columns
 from beamfed.data.store import Column
 from beamfed.errors import InputError, check_format_version
+from beamfed.features import objective_choice
 from beamfed.features.by_name import chosen_by, may_choose
+from beamfed.features.encoding_choice import EncodingChooser, as_image, offered
 from beamfed.features.encodings import Category, Encoding, HashedCategory, Number, Padded
-from beamfed.features.guessing import Declared, Guesser, as_image
+from beamfed.features.guessing import Declared, KnownColumns
 from beamfed.features.integers import Ids, Integers, real_steps
 from beamfed.features.multilabel import MultiLabel
 from beamfed.features.objective import OBJECTIVES, Objective
@@ -39,9 +41,10 @@ __all__ = ["Declared", "Features", "fit_features"]
 
 FORMAT_VERSION = 1
 _ENCODINGS = {part.kind: part for part in typing.get_args(Encoding)}
-_MOST_DESCRIBED = 30  # columns that are each described
+# With more columns than this, `describe` gives one line to similar neighbours.
+_MOST_DESCRIBED = 30
 _MOST_LINES = 100
-_RUNS = {
+_PLURALS = {
     Number.kind: "numbers, standardized",
     Category.kind: "categories, one-hot",
     HashedCategory.kind: "categories, hashed",
@@ -50,7 +53,12 @@ _RUNS = {
 
 @dataclass(frozen=True)
 class Features:
-    """Saved with a run, and applied alike in training, evaluation and prediction."""
+    """The encoding of each input column, and the objective.
+
+    A run saves its features, and applies them in the same way in training, evaluation and
+    prediction. A pack is a set of similar columns that are encoded together as one matrix (see
+    `packs.py`).
+    """
 
     encodings: tuple[Encoding, ...]
     objective: Objective | None
@@ -58,22 +66,26 @@ class Features:
     client: str | tuple[str, ...] | None = None  # how the training files named their clients
     client_per_file: bool = False
     by_name: tuple[str, ...] = ()  # the inputs of a model that takes them by name
-    preparations: tuple[tuple[str, str], ...] = ()  # of each column of pictures or sound
+    # For each column of pictures or sound, its name and how it was prepared, as JSON.
+    preparations: tuple[tuple[str, str], ...] = ()
     by_rule: Rule | None = None  # how a private run reads each cell by itself; see `views.py`
 
     @property
     def columns(self) -> list[str]:
-        """All that training reads from the store."""
+        """The names of all the columns that training reads from the store."""
         return list(self._cell_types)
 
     @functools.cached_property
     def data_type(self) -> SequenceType:
-        """Of one client's rows. Numbers are floats, since other data may have gaps in them."""
+        """The type of one client's rows.
+
+        Numbers are floats, because later data may have missing values.
+        """
         return SequenceType(self._cell_types)
 
     @functools.cached_property
     def like(self) -> dict[str, Column]:
-        """For `Dataset.partition`, so that other data is read as the training data was."""
+        """Columns that make `Dataset.partition` read other data as it read the training data."""
         id_lists = (e.column for e in self.encodings if isinstance(e, Ids) and e.padded)
         as_written = {*self.as_written, *id_lists}
         label = self.objective
@@ -97,20 +109,20 @@ class Features:
 
     @functools.cached_property
     def keeps_apart(self) -> bool:
-        """Whether `x` is a dict of columns. `learning/feeding.py` takes it from there."""
+        """Whether `x` is a dict of columns, which `learning/feeding.py` then gives to the model."""
         apart = Ids | Integers | Padded
         return bool(self.by_name) or any(isinstance(e, apart) for e in self.encodings)
 
     @property
     def batch_type(self) -> StructType:
-        """Of what `packed` gives."""
+        """The type of the batch that `packed` returns."""
         columns = {n: TensorType(t.dtype, (None, *t.dims)) for n, t in self._cell_types.items()}
         packed = self._with_packs(columns, lambda t: TensorType(t[0].dtype, (None, len(t))))
         return StructType(packed, dict)
 
     @property
     def input_type(self) -> StructType:
-        """Of what `inputs` gives."""
+        """The type of the dict that `inputs` returns."""
 
         def of_one_column(matrix: Type) -> TensorType:
             return TensorType(tensor_within(matrix).dtype, (None,))
@@ -123,14 +135,14 @@ class Features:
         return StructType({name: types[name] for name in self._input_names}, dict)
 
     def inputs(self, rows: Mapping[str, Value]) -> dict[str, Value]:
-        """The numeric inputs of an exported model, from a batch of raw columns."""
+        """Returns the numeric inputs of an exported model, from a batch of raw columns."""
         found = self._prepared(self.packed(rows))
         for name, pack in self._category_packs.items():
             found |= {column: found[name][:, at] for at, column in enumerate(_columns_of(pack))}
         return {name: found[name] for name in self._input_names}
 
     def encode(self, inputs: Mapping[str, Value]) -> Value:
-        """The model's `x`. This part is inside an exported model."""
+        """Returns the model's `x`, from the result of `inputs`. An exported model includes this."""
         matrices = {
             name: _side_by_side([inputs[column] for column in _columns_of(pack)])
             for name, pack in self._category_packs.items()
@@ -138,21 +150,27 @@ class Features:
         return self._encoded({**inputs, **matrices})
 
     def x(self, rows: Mapping[str, Value]) -> Value:
-        """The same as `encode(inputs(rows))`, without taking the packs apart in between."""
+        """Returns the same as `encode(inputs(rows))`, without splitting the packs in between."""
         return self._encoded(self._prepared(self.packed(rows)))
 
     def packed(self, rows: Mapping[str, Value]) -> Mapping[str, Value]:
-        """A batch with a matrix for each pack's columns. `inputs` and `x` take either form."""
+        """Returns the batch with each pack's columns joined into one matrix.
+
+        `inputs` and `x` take a batch whether or not it is packed.
+        """
         return self._with_packs(rows, _stacked)
 
     def packed_rows(self, rows: Rows) -> Rows:
-        """Rows that cost no more ops to shuffle and batch for being wide."""
+        """Packs a client's rows, so that shuffling and batching need no op for each column."""
         if not self._packs:
             return rows
         return Rows.zip(self._with_packs(rows.columns(), Rows.side_by_side))
 
     def for_training_on(self, columns: Mapping[str, Column]) -> "Features":
-        """With the class sizes of other data. Refuses labels that the model has no outputs for."""
+        """Returns these features with the class sizes of other data, to train further on it.
+
+        It raises an error if that data has classes that the model has no outputs for.
+        """
         if self.objective is None:
             return self
         own = {name: columns[require(name, columns)] for name in self.objective.reads}
@@ -166,17 +184,21 @@ class Features:
         return dataclasses.replace(self, objective=self.objective.with_counts(own))
 
     def describe(self) -> list[tuple[str, str]]:
-        """What was inferred for each column, for printing. A wide table is told in runs."""
+        """Returns a (column, description) pair for each column and label, for printing.
+
+        In a wide table, neighbouring columns of one kind share a pair.
+        """
         if len(self.encodings) <= _MOST_DESCRIBED:
             made = {name: f"{preparation.describe(text)}: " for name, text in self.preparations}
             lines = [(e.column, made.get(e.column, "") + self._describe(e)) for e in self.encodings]
         else:
-            lines = _described_in_runs(self.encodings)
+            lines = _described_in_spans(self.encodings)
         labels = self.objective.by_label if self.objective else ()
         return lines + [(label.column, label.describe()) for label in labels]
 
     def _describe(self, part: Encoding) -> str:
-        # A private run draws the tails in because its estimate is rough, not because it saw them.
+        # A private run compresses the tails because its estimate is rough. It has not seen that
+        # they are heavy, so the description must not say so.
         if self.by_rule and isinstance(part, Number) and part.heavy_tailed:
             return f"{dataclasses.replace(part, heavy_tailed=False).describe()}, roughly"
         return part.describe()
@@ -223,18 +245,18 @@ class Features:
 
     @functools.cached_property
     def _masks(self) -> dict[str, str]:
-        """The name of each mask, and of its column."""
+        """The name of each mask's column, by the name of the mask."""
         return {mask: e.column for e in self.encodings if (mask := getattr(e, "mask", ""))}
 
     @functools.cached_property
     def _packs(self) -> dict[str, Pack]:
-        """By names that no column has."""
+        """The packs, each under a name that no column has."""
         numbers = [e for e in self.encodings if isinstance(e, Number)]
         packs: dict[str, Pack] = {"numbers": NumberPack(numbers)} if numbers else {}
         if not self.by_name:
             packs |= {f"categories {i}": p for i, p in enumerate(category_packs(self.encodings))}
         taken = set(self.columns)
-        return {_unlike(taken, name): pack for name, pack in packs.items()}
+        return {_unused_name(taken, name): pack for name, pack in packs.items()}
 
     @property
     def _category_packs(self) -> dict[str, CategoryPack]:
@@ -246,7 +268,7 @@ class Features:
 
     @functools.cached_property
     def _encoders(self) -> dict[str, Any]:
-        """The packs, and the encodings of the columns that are in none."""
+        """The packs, and the encodings of the columns that are in no pack, by name."""
         if self.objective and self.objective.makes_input:
             return {self.objective.column: self.objective}
         alone = (e for e in self.encodings if e.column not in self._packed_columns)
@@ -283,8 +305,10 @@ class Features:
         return self._in_input_order(x, parts) if self._category_packs else x
 
     def _apart(self, parts: dict[str, Value]) -> dict[str, Value]:
-        """A model that names its columns gets each of a pack's alone."""
-        for name, pack in self._packs.items() if self.by_name else ():
+        """Splits each pack into its columns, if the model takes its columns by name."""
+        if not self.by_name:
+            return parts
+        for name, pack in self._packs.items():
             matrix = parts.pop(name)
             parts |= {column: matrix[:, at] for at, column in enumerate(_columns_of(pack))}
         return parts
@@ -300,17 +324,17 @@ class Features:
         return x if (np.diff(order) > 0).all() else ops.take(x, order, 1)
 
 
-def _described_in_runs(encodings: Sequence[Encoding]) -> list[tuple[str, str]]:
-    lines, told = list[tuple[str, str]](), 0
-    for kind, run in itertools.groupby(encodings, lambda e: e.kind):
-        alike = list(run)
-        if kind in _RUNS and len(alike) > 3:
+def _described_in_spans(encodings: Sequence[Encoding]) -> list[tuple[str, str]]:
+    lines, described = list[tuple[str, str]](), 0
+    for kind, span_of_kind in itertools.groupby(encodings, lambda e: e.kind):
+        alike = list(span_of_kind)
+        if kind in _PLURALS and len(alike) > 3:
             span = f"{alike[0].column} to {alike[-1].column}"
-            lines.append((span, f"{len(alike):,} {_RUNS[kind]}"))
+            lines.append((span, f"{len(alike):,} {_PLURALS[kind]}"))
         else:
             lines += [(e.column, e.describe()) for e in alike]
-        told += len(alike)
-        if len(lines) >= _MOST_LINES and (rest := encodings[told:]):
+        described += len(alike)
+        if len(lines) >= _MOST_LINES and (rest := encodings[described:]):
             kinds = Counter(e.kind for e in rest)
             counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
             return [*lines, (f"{rest[0].column} to {rest[-1].column}", f"by kind: {counts}")]
@@ -325,19 +349,19 @@ def _columns_of(pack: Pack) -> list[str]:
     return [member.column for member in pack.members]
 
 
-def _unlike(taken: Container[str], name: str) -> str:
+def _unused_name(taken: Container[str], name: str) -> str:
     while name in taken:
         name += "_"
     return name
 
 
 def _stacked(columns: list[Value]) -> Value:
-    # NumPy spares arrays the type check that an op makes for each of them.
+    # We stack arrays with NumPy, because the op would check the type of each column.
     return (np.stack if isinstance(columns[0], np.ndarray) else ops.stack)(columns, 1)
 
 
 def _side_by_side(columns: list[Value]) -> Value:
-    """Unlike `ops.stack`, it takes no op for each column."""
+    """Joins columns into a matrix. Unlike `ops.stack`, this needs no op for each column."""
     return ops.transpose(ops.reshape(ops.concatenate(columns), (len(columns), -1)))
 
 
@@ -354,19 +378,24 @@ def fit_features(
     """Decides how the columns become a model's input and target.
 
     Args:
-      model: One whose `reads_characters` is true takes text as characters. If the label is text
-        of that kind, or there is none, it predicts the next character. One whose
-        `reads_images` is true takes a lone flat array of a square length as an image. Arrays are
-        scaled only if its `wants_scaled_arrays` is true, since
-        another may expect raw pixels, or ids of tokens. `by_name.py` says how one takes its columns
+      columns: The store's columns, with their summaries.
+      data: The user's settings for the data, such as the label and the task.
+      model: The model, whose attributes can ask for other encodings. If `reads_characters` is true,
+        it takes text as characters, and it predicts the next character when the label is such text
+        or there is no label. If `reads_images` is true, it takes a lone flat array of a square
+        length as an image. Arrays are scaled only if `wants_scaled_arrays` is true, because other
+        models may expect raw pixels or token ids. `by_name.py` says how a model takes its columns
         by name.
-      labelled: If false there is no objective, as for k-means; a label is then merely no feature.
-      public: If false, nothing comes from the columns' summaries, and `declared` must suffice.
-      has_loss: The user gives the loss, so the data needs no label.
+      labelled: If false, as for k-means, there is no objective, and any label column is only left
+        out of the input.
+      public: If false, the columns' statistics are not used, so `declared` must give all that is
+        needed.
+      declared: The classes, scales and categories that the user gave.
+      has_loss: Whether the user gives the loss, in which case the data needs no label.
     """
     data = covering_fields(data, columns)
     scales_arrays = labelled and (model is None or getattr(model, "wants_scaled_arrays", False))
-    guesser = Guesser(columns, data, public, declared or Declared(), scales_arrays)
+    known = KnownColumns(columns, data, public, declared or Declared(), scales_arrays)
     reads_characters = getattr(model, "reads_characters", False)
     labels = list(dict.fromkeys(require(name, columns) for name in label_columns(data)))
     names = [require(name, columns) for name in dict.fromkeys(data.features or columns)]
@@ -375,15 +404,15 @@ def fit_features(
     objective: Objective | None = None
     predicts = labelled and data.task != "unlabelled"
     if labelled and data.task == "next-token":
-        objective, names = guesser.next_token(names, model)
+        objective, names = objective_choice.next_token(known, names, model)
     elif (
         predicts
         and len(labels) == 1
-        and _is_text_to_predict(guesser, columns[labels[0]], reads_characters, data.task)
+        and _is_text_to_predict(known, columns[labels[0]], reads_characters, data.task)
     ):
         objective, names = NextCharacter(labels[0]), []
     elif predicts and not labels and (reads_characters or "characters" in data.columns.values()):
-        objective, names = guesser.next_character(names), []
+        objective, names = objective_choice.next_character(known, names), []
     elif predicts and not labels and (data.task or not has_loss):
         raise InputError(
             f"Name the column to predict with `label`. The columns are: {listing(columns)}."
@@ -393,13 +422,12 @@ def fit_features(
             f"No column is left for the model's input. The columns are: {listing(columns)}."
         )
     elif predicts and labels:
-        objective = guesser.objective(labels, names)
-    by_name = tuple(
-        chosen_by(model, guesser.offered(names, objective)) if may_choose(model) else ()
-    )
-    names = guesser.choose(names, by_name, objective)
+        objective = objective_choice.for_labels(known, labels, names)
+    by_name = tuple(chosen_by(model, offered(known, names, objective)) if may_choose(model) else ())
+    chooser = EncodingChooser(known, by_name, objective)
+    names = chooser.needed(names)
     for_classes = bool(objective and objective.labels and not objective.has_unbounded_gradient)
-    encodings = tuple(guesser.encoding(name, reads_characters, for_classes) for name in names)
+    encodings = tuple(chooser.encoding(name, reads_characters, for_classes) for name in names)
     if len(encodings) == 1 and getattr(model, "reads_images", False):
         encodings = (as_image(encodings[0]),)
     if labelled and objective is None:
@@ -412,23 +440,24 @@ def fit_features(
     prepared = tuple(
         (name, columns[name].preparation) for name in used if columns[name].preparation
     )
-    for _, text in () if public else prepared:
-        preparation.check_declared(text)
+    if not public:
+        for _, text in prepared:
+            preparation.check_declared(text)
     clients = data.client, data.client_per_file
     return Features(encodings, objective, tuple(kept), *clients, by_name, prepared)
 
 
 def _is_text_to_predict(
-    guesser: Guesser, label: Column, reads_characters: bool, task: str | None
+    known: KnownColumns, label: Column, reads_characters: bool, task: str | None
 ) -> bool:
     if task == "multilabel" or label.summary.name_lists:
         return False
-    kind = guesser.kind(label.name)
+    kind = known.kind(label.name)
     return kind == "characters" or (kind == "text" and reads_characters)
 
 
 def _width_of(features: Features) -> int:
-    """How many numbers `x` has for a row, or 1 if it is not one tensor."""
+    """Returns how many numbers `x` has for each row, or 1 if `x` is not one tensor."""
     x = tracing.trace(features.x, features.batch_type).result
     return math.prod(size or 1 for size in x.dims[1:]) if isinstance(x, TensorType) else 1
 

@@ -8,12 +8,17 @@ import math
 
 from beamfed.protos.store_pb2 import ColumnSummary
 
-_NORMAL_QUARTILE = 0.6745  # in deviations from the median
-_INFLATED = 5  # times the deviation that the quartiles suggest
+# the distance from a normal distribution's median to a quartile, in deviations
+_NORMAL_QUARTILE = 0.6745
+# Tails are heavy if the deviation is over this many times what the quartiles suggest.
+_INFLATED = 5
 
 
 def robust_scale(summary: ColumnSummary) -> tuple[float, float] | None:
-    """The median, and a deviation from the nearer quartile. None if the tails are not heavy."""
+    """Returns the median, and a deviation estimated from the quartile that is nearer to it.
+
+    It returns None if the column's tails are not heavy.
+    """
     if not summary.quantiles:
         return None
     last = len(summary.quantiles) - 1

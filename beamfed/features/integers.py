@@ -1,7 +1,7 @@
-"""Encodings that give a model integers: as they are, or as the rows of a table of embeddings.
+"""Encodings that give a model integers, either unchanged or as rows of an embedding table.
 
-One with a `mask` is of lists of unequal length, which the store pads with NaN. The mask is a
-further input of the model, under that name.
+A `padded` column holds lists of unequal length, which the store pads with NaN. If its `mask` is
+set, the model gets a further input of that name, which marks the real steps.
 """
 
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ from beamfed.records.tensors import STRING
 
 @dataclass(frozen=True)
 class Integers:
+    """Integers that reach the model unchanged, with 0 for any padding."""
+
     kind: ClassVar[str] = "integers"
     column: str
     shape: tuple[int, ...]
@@ -42,10 +44,11 @@ class Integers:
 
 @dataclass(frozen=True)
 class Ids:
-    """Row 0 of the table is for padding, a missing id, and one that training never saw.
+    """Ids, each of which becomes the number of a row in an embedding table.
 
-    The other rows are for the known `values` in order, or else for `buckets`. A number is in the
-    bucket of its remainder, so ids below `buckets` never collide. Text goes by its hash.
+    Row 0 is for padding, missing ids and ids that training never saw. The other rows are for the
+    known `values` in order, or else for `buckets`. A number's bucket is its remainder, so ids below
+    `buckets` never collide. A string's bucket comes from its hash.
     """
 
     kind: ClassVar[str] = "id"
@@ -91,7 +94,7 @@ class Ids:
 
 
 def real_steps(cells: Value) -> Value:
-    """For a batch of padded lists, 1 at each step that has a value, and otherwise 0."""
+    """Returns the mask of a batch of padded lists: 1 at each step that has a value, else 0."""
     present = ~ops.isnan(cells)
     return ops.cast(
         present.any(tuple(range(2, cells.ndim))) if cells.ndim > 2 else present, np.int64

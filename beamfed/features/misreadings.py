@@ -1,4 +1,7 @@
-"""Signs that a column is not what its cells suggest. Each gives a warning that names a flag."""
+"""Signs that a column's kind was guessed wrongly.
+
+Each function returns a warning that names the setting to change, or None if it sees no such sign.
+"""
 
 import math
 import re
@@ -8,7 +11,8 @@ from beamfed.data.names import quote
 from beamfed.data.store import Column
 
 _FEW_VALUES = 20
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")  # of movieId, movie_id and MOVIE ID alike
+# Finds the words in movieId, movie_id and MOVIE ID.
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _CODES = frozenset({"id", "code", "key", "sku", "zip", "zipcode", "postcode"})
 _JOINED_ID = re.compile(r"(user|item|movie|product|customer|client|patient|store|order|row)id")
 _CLASSES = _CODES | {"class", "category", "type"}
@@ -17,7 +21,7 @@ _LEAST_ALPHABET = 10
 
 
 def of_number(column: Column) -> str | None:
-    """For an input that is about to be standardized."""
+    """Warns if a column that is read as a number looks like dates or ids."""
     name, summary = column.name, column.summary
     if column.is_date or not summary.integral or len(summary.values) in (1, 2):
         return None
@@ -40,7 +44,7 @@ def of_number(column: Column) -> str | None:
 
 
 def of_category(column: Column) -> str | None:
-    """For an input of text that is about to be one-hot."""
+    """Warns if a column that is read as a category has a different value in nearly every row."""
     name, summary = column.name, column.summary
     if summary.many_values:
         values = f"over {limits.DISTINCT_VALUES:,} different values"
@@ -56,7 +60,7 @@ def of_category(column: Column) -> str | None:
 
 
 def of_context(column: Column, label: Column) -> str | None:
-    """For text whose label may be the character that follows it, as in LEAF's Shakespeare."""
+    """Warns if the label may be the character that follows this text, as in LEAF's Shakespeare."""
     values = label.summary.values
     letters = sum(value.isalpha() and value.islower() for value in values)
     is_alphabet = letters >= _LEAST_ALPHABET and all(len(value) == 1 for value in values)
@@ -70,6 +74,7 @@ def of_context(column: Column, label: Column) -> str | None:
 
 
 def of_unscaled_array(column: Column) -> str:
+    """Warns that an array reaches the model unscaled."""
     summary = column.summary
     measured = f"({summary.mean:.4g}, {math.sqrt(summary.variance):.4g})"
     standardized, unchanged = (
@@ -78,12 +83,12 @@ def of_unscaled_array(column: Column) -> str:
     return (
         f"Column {column.name!r} holds arrays of numbers from {summary.min:.4g} to "
         f"{summary.max:.4g}, which are used as they are. To standardize them, use {standardized}. "
-        f"If they are meant so, {unchanged} says that."
+        f"To keep them unscaled without this warning, use {unchanged}."
     )
 
 
 def of_quantity(label: Column) -> str | None:
-    """For a label that is about to be predicted as a number."""
+    """Warns if a label that is predicted as a number has a name that suggests classes."""
     if label.is_date or not (label.summary.integral and _is_named(label.name, _CLASSES)):
         return None
     return (
@@ -93,7 +98,11 @@ def of_quantity(label: Column) -> str | None:
 
 
 def of_name_lists(label: Column) -> str | None:
-    """For a multi-label column. Spaces divide no names, since a name may have them."""
+    """Warns if each row of a multi-label column has one name, and some names have spaces.
+
+    The user may have meant the spaces as separators. We never split at spaces, because a name may
+    contain them.
+    """
     spaced = [name for name in label.summary.values if " " in name]
     if not (spaced and math.isclose(label.summary.mean_words, 1)):
         return None

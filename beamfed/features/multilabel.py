@@ -25,9 +25,11 @@ from beamfed.records.tensors import STRING, Array
 
 @dataclass(frozen=True)
 class MultiLabel(Objective):
-    """The model gives a logit for each class, and the loss is their mean binary cross-entropy.
+    """Predicts any number of classes for each row.
 
-    A class is predicted if its probability is above a half. A name that is no class is passed over.
+    The model gives a logit for each class, and the loss is their mean binary cross-entropy. A class
+    is predicted if its probability is above a half. A name that is not among the classes is
+    ignored.
     """
 
     kind: ClassVar[str] = "multilabel"
@@ -35,10 +37,12 @@ class MultiLabel(Objective):
     unknown_labels: ClassVar[str] = "They are passed over."
     column: str
     classes: tuple[str, ...]
-    # "names" in a list, an "array" of zeros and ones, or "columns" of those, one for each class
+    # How the data gives the classes: "names" for a list of names, "array" for an array of zeros and
+    # ones, or "columns" for a column of zeros and ones for each class.
     cells: str = "names"
-    counts: tuple[tuple[float, float], ...] = unsaved(())  # of the rows without and with each class
-    weights: tuple[tuple[float, float], ...] = unsaved(())  # likewise
+    # For each class, the number of rows without it and with it.
+    counts: tuple[tuple[float, float], ...] = unsaved(())
+    weights: tuple[tuple[float, float], ...] = unsaved(())  # the weights of those rows
 
     @property
     def reads(self) -> dict[str, TensorType]:
@@ -58,7 +62,7 @@ class MultiLabel(Objective):
     def shares(self) -> Array | None:
         if self.weights or not self.counts:
             return None
-        lacking, having = np.maximum(self.counts, 0).T + 0.5  # so that none is 0 or 1
+        lacking, having = np.maximum(self.counts, 0).T + 0.5  # so that no share is 0 or 1
         return np.asarray(having / (lacking + having))
 
     @property
@@ -146,9 +150,7 @@ class MultiLabel(Objective):
         return {"probabilities": ops.sigmoid(_logits(output))}
 
     def answers(self, output: Array, every: bool) -> dict[str, Any]:
-        is_numbered = all(
-            name == str(int(name)) if name.isdecimal() else 0 for name in self.classes
-        )
+        is_numbered = all(name.isdecimal() and name == str(int(name)) for name in self.classes)
         names = np.array(list(map(int, self.classes)) if is_numbered else self.classes, object)
         lists = [json.dumps(names[row].tolist(), ensure_ascii=False) for row in output > 0.5]
         found = {"prediction": pa.array(lists, pa.string(), mask=np.isnan(output).any(1))}
@@ -161,13 +163,19 @@ class MultiLabel(Objective):
 
 
 def _logits(output: Value) -> Value:
-    """A pretrained model of this kind often ends in the sigmoid that the loss has already."""
+    """Returns the model's output without a final sigmoid.
+
+    A pretrained multi-label model often ends in a sigmoid, and the loss applies its own.
+    """
     ends_in_sigmoid = isinstance(output, Output) and output.op.type == "Sigmoid"
     return output.op.inputs[0] if ends_in_sigmoid else output
 
 
 def fit_multilabel(labels: Sequence[Column], declared: Sequence[str], public: bool) -> MultiLabel:
-    """For one label of lists, or several of zeros and ones. `declared` names the classes."""
+    """Returns the objective for one label of lists, or for several labels of zeros and ones.
+
+    `declared` holds the names that the user gave to the classes, if any.
+    """
     first = labels[0]
     if len(labels) == 1 and first.dtype == STRING:
         return MultiLabel(first.name, _names_in(first, tuple(declared), public))

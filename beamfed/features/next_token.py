@@ -14,16 +14,17 @@ from beamfed.graph.core import Value
 from beamfed.graph.types import Dims, TensorType
 from beamfed.records.tensors import Array
 
-_LOGITS_AT_ONCE = 2**24  # in evaluation and prediction
+_LOGITS_AT_ONCE = 2**24  # This bounds the size of a batch in evaluation and prediction.
 _USUAL_VOCABULARY = 2**16
 
 
 @dataclass(frozen=True)
 class NextToken(Objective):
-    """The model gives [rows, steps, vocabulary], and each step predicts the following token.
+    """Predicts the following token at each step. The model gives [rows, steps, vocabulary].
 
-    An example is one predicted token. It counts if the mask is not 0 there or at the step before.
-    A token that the model has no output for counts as wrong, and adds nothing to the loss.
+    An example is one predicted token. It counts only if the mask is nonzero both at that token and
+    at the step before. A token that the model has no output for counts as wrong, and adds nothing
+    to the loss.
     """
 
     kind: ClassVar[str] = "next-token"
@@ -32,8 +33,8 @@ class NextToken(Objective):
     predicted: ClassVar[int] = 0
     column: str
     length: int
-    vocabulary: int = 0  # 0 if it is the model's own affair
-    mask: str = ""  # the name of the input that has it, if one does
+    vocabulary: int = 0  # 0 if the model has a vocabulary of its own
+    mask: str = ""  # the name of the input that holds the mask, if there is one
 
     @property
     def reads(self) -> dict[str, TensorType]:
@@ -53,7 +54,7 @@ class NextToken(Objective):
         return int(np.clip(_LOGITS_AT_ONCE // logits, 1, BATCH_ROWS))
 
     def cells_of(self, batch: Mapping[str, Value], x: Any) -> Value:
-        """The tokens, with -1 for those that are left out."""
+        """Returns the tokens, with -1 in place of those that the mask leaves out."""
         tokens = ops.cast(x[self.column], np.int32)
         return ops.where(x[self.mask] != 0, tokens, -1) if self.mask else tokens
 
@@ -97,7 +98,7 @@ class NextToken(Objective):
     def output_for(
         self, inputs: Mapping[str, Array], model: Callable[[Mapping[str, Array]], Array]
     ) -> Array:
-        """The probabilities of the token that follows each row's last real one."""
+        """Returns the probabilities of the token that follows each row's last real token."""
         tokens, size = self.cells_of({}, inputs), self.batch_rows
         last = self.length - 1 - (tokens[:, ::-1] >= 0).argmax(1)
         found = []

@@ -1,7 +1,7 @@
-"""What a model is asked to predict: its loss, its metrics and its predictions.
+"""The base class of objectives: what a model predicts, with its loss and its metrics.
 
-Metrics come from `totals`, which are sums, so they add up over batches and over clients. The
-`detailed` ones are for `evaluate`, and a training run spares their cost.
+Metrics are computed from totals, which are sums and so add up over batches and over clients. The
+`detailed` totals cost more, so only `evaluate` asks for them.
 """
 
 import abc
@@ -23,19 +23,25 @@ BATCH_ROWS = 256
 
 
 def unsaved(default: Any) -> Any:
-    """A field that only training needs. It is in no run's manifest, and in no exported model."""
+    """Returns a dataclass field for training only, which manifests and exported models omit."""
     return field(default=default, compare=False, metadata={"saved": False})
 
 
 class Objective(abc.ABC):
-    """A subclass is a frozen dataclass whose fields are JSON. Nothing else needs to know of it."""
+    """What a model predicts, and how its predictions are scored.
+
+    A subclass is a frozen dataclass whose fields can be saved as JSON. Defining it registers it
+    under its `kind`. In the methods, `output` is the model's output for a batch, and `cells` is
+    what `cells_of` returns for that batch, which is usually the raw label column.
+    """
 
     kind: ClassVar[str]  # its name in a saved run
-    # It takes the model's input from its own column, as a sequence, and predicts at each step.
+    # Whether it makes the model's input from its own column, as a sequence with a target at each
+    # step.
     makes_input: ClassVar[bool] = False
-    # The leading axes of the targets that tell examples apart: the rows, and perhaps their steps.
+    # How many leading axes of the targets index the examples: 1 for rows, 2 for rows and steps.
     example_axes: ClassVar[int] = 1
-    # What becomes of labels that are not among the `known_labels`, for a warning.
+    # A sentence for a warning, which says what happens to labels outside `known_labels`.
     unknown_labels: ClassVar[str] = "Their rows teach nothing, and count as wrong."
     column: str
 
@@ -46,12 +52,12 @@ class Objective(abc.ABC):
     @property
     @abc.abstractmethod
     def metric(self) -> str:
-        """The one whose spread across clients is kept. It is empty if there is none."""
+        """The name of the main metric, whose spread across clients is kept. It may be empty."""
 
     @property
     @abc.abstractmethod
     def reads(self) -> dict[str, TensorType]:
-        """The type of a cell of each column that it reads, beside the model's inputs."""
+        """The cell type of each column that the objective reads, apart from the model's inputs."""
 
     @property
     @abc.abstractmethod
@@ -60,30 +66,34 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def targets(self, cells: Value) -> Value:
-        """The labels as a loss takes them."""
+        """Returns the labels in the form that a loss takes."""
 
     @abc.abstractmethod
     def loss(self, output: Value, cells: Value) -> Value:
-        """The mean over a batch."""
+        """Returns the mean loss over a batch."""
 
     @abc.abstractmethod
     def totals(self, output: Value, cells: Value, detailed: bool) -> Totals:
-        """Sums over a batch. One of them is `examples`."""
+        """Returns named sums over a batch, which must include `examples`."""
 
     @abc.abstractmethod
     def metrics(self, totals: Totals) -> Totals:
-        """They include `loss`, and the one that `metric` names."""
+        """Returns the metrics of these totals, which include `loss` and the main `metric`."""
 
     @abc.abstractmethod
     def predictions(self, output: Value) -> dict[str, Value]:
-        """The outputs of an exported model."""
+        """Returns the outputs of an exported model, by name."""
 
     @abc.abstractmethod
     def answers(self, output: Array, every: bool) -> dict[str, Any]:
-        """The columns of `predict`, from a matrix of `predictions`. `every` asks for each class."""
+        """Returns the columns that `predict` writes, from a matrix of `predictions`.
+
+        If `every` is true, there is a column for each class too.
+        """
 
     @abc.abstractmethod
-    def describe(self) -> str: ...
+    def describe(self) -> str:
+        """Returns one line about the objective, for printing."""
 
     @property
     def labels(self) -> list[str]:
@@ -92,22 +102,25 @@ class Objective(abc.ABC):
 
     @property
     def by_label(self) -> Sequence["Objective"]:
-        """The objectives of one label each that it is made of."""
+        """The objective of each of its labels. With one label, that is the objective itself."""
         return (self,)
 
     @property
     def has_unbounded_gradient(self) -> bool:
-        """Whether its gradient grows with the error, so that the default optimizer is damped."""
+        """Whether the gradient grows with the error. If so, the default optimizer is damped."""
         return False
 
     @property
     def terms(self) -> int:
-        """How many separate losses a row's loss is the mean of. The default rate grows with it."""
+        """The number of losses that a row's loss averages.
+
+        The default learning rate grows with this number.
+        """
         return 1
 
     @property
     def shares(self) -> Array | None:
-        """For each of those terms, the share of the rows that have its class, if that is known."""
+        """For each of the `terms`, the share of the rows that have its class, if it is known."""
         return None
 
     @property
@@ -121,49 +134,49 @@ class Objective(abc.ABC):
         return BATCH_ROWS
 
     def cells_of(self, batch: Mapping[str, Value], x: Any) -> Value:
-        """What the other methods take as `cells`, from a batch of rows and the model's input."""
+        """Returns the `cells` for the other methods, from a batch and the model's input `x`."""
         return batch[self.column]
 
     def output_for(
         self, inputs: Mapping[str, Array], model: Callable[[Mapping[str, Array]], Array]
     ) -> Array:
-        """What `answers` takes, from a batch of an exported model's inputs."""
+        """Runs an exported model on a batch of its inputs, and returns what `answers` takes."""
         return model(inputs)
 
     def details(self, totals: Totals) -> Totals:
-        """Further metrics, from the `detailed` totals."""
+        """Returns the further metrics that come from the `detailed` totals."""
         return {}
 
     def tables(self, totals: Totals) -> dict[str, Table]:
-        """Metrics for each class, from the `detailed` totals as arrays."""
+        """Returns tables of each class's metrics, from the `detailed` totals as arrays."""
         return {}
 
     def histograms(self, detailed: bool) -> dict[str, tuple[int, ...]]:
-        """The shapes of those totals that are too large to keep one for each batch."""
+        """Returns the shapes of the totals that are too large to keep for each batch separately."""
         return {}
 
     def with_counts(self, columns: Mapping[str, Column]) -> "Objective":
-        """With the sizes of its classes in these columns, which `weighted` may need."""
+        """Returns a copy that knows its class sizes in these columns, which `weighted` may need."""
         return self
 
     def weighted(self, class_weight: ClassWeight) -> "Objective":
-        """With a `loss` that weighs each row by its class."""
+        """Returns a copy whose `loss` weighs each row by its class."""
         raise InputError(f"`class_weight` needs a label of classes, and the task is {self.kind}.")
 
     def example_weights(self, targets: Value) -> Value:
-        """What `weighted` gives each example, for a loss of the user's."""
+        """Returns each example's class weight, to apply to a user's own loss."""
         raise InputError(
             f"In the task {self.kind!r}, `class_weight` cannot apply to a `loss` of your own. "
             "Weigh the classes within that loss."
         )
 
     def counted(self, targets: Value) -> Value | None:
-        """Which of the targets are real, and not padding or unknown. None if all are."""
+        """Returns a mask of the targets that are neither padding nor unknown, or None for all."""
         return None
 
     @property
     def output_shapes(self) -> list[Dims]:
-        """What the model may give for a batch. The first is the usual one."""
+        """The shapes that the model's output may have for a batch. The first is the usual one."""
         return [(None, self.outputs)]
 
     @property
@@ -173,10 +186,11 @@ class Objective(abc.ABC):
 
     @property
     def error_unit(self) -> float | None:
-        """The usual size of `metric` if it is an error, and None if it is a share."""
+        """The usual size of `metric` if it is an error such as RMSE, or None if it is a share."""
         return None
 
-    # An objective that `makes_input` has these too.
+    # Only an objective whose `makes_input` is true needs the members below. `prepare` and `encode`
+    # are the two steps of an encoding (see `encodings.py`).
 
     def prepare(self, cells: Value) -> Value:
         raise NotImplementedError
@@ -186,9 +200,9 @@ class Objective(abc.ABC):
 
     @property
     def input_type(self) -> TensorType:
-        """Of an exported model's input."""
+        """The type of an exported model's input."""
         raise NotImplementedError
 
     def continue_from(self, cells: Array, model: Callable[[Array], Array]) -> Array:
-        """The model's output for what follows each cell."""
+        """Returns the model's output for the step that follows the end of each cell."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""The built-in objectives.
+"""The objectives of classification, regression and next-character prediction.
 
 A `baseline_` metric is the score of the best constant guess on the same rows: their commonest
 class, or their mean.
@@ -28,18 +28,22 @@ from beamfed.records.tensors import Array
 
 @dataclass(frozen=True)
 class Classification(Objective):
-    """A row whose label is not known counts as wrong, and adds nothing to the loss."""
+    """Predicts one class for each row.
+
+    A row whose label is not among the classes counts as wrong, and adds nothing to the loss.
+    """
 
     kind: ClassVar[str] = "classification"
     metric: ClassVar[str] = "accuracy"
     column: str
     classes: tuple[str, ...]
     cells: str = "text"  # or "number", or "boolean"
-    absent: tuple[str, ...] = ()  # numbers that keep their place among the classes, with no rows
+    # Class numbers that no training row has, but that keep their position among the classes.
+    absent: tuple[str, ...] = ()
     # Whether every training row is known to have one of the classes.
     complete: bool = unsaved(False)
-    counts: tuple[int, ...] = unsaved(())  # of each class's rows
-    weights: tuple[float, ...] = unsaved(())  # of each class in the training loss
+    counts: tuple[int, ...] = unsaved(())  # the number of rows of each class
+    weights: tuple[float, ...] = unsaved(())  # the weight of each class in the training loss
 
     @property
     def reads(self) -> dict[str, TensorType]:
@@ -141,7 +145,7 @@ class Classification(Objective):
         return best_class(self._class_names(), output, every)
 
     def _class_names(self) -> pa.Array:
-        """Of the type that the labels had in the training data."""
+        """Returns the classes, in the type that the labels had in the training data."""
         names = pa.array(self.classes)
         if self.cells == "text":
             return names
@@ -153,13 +157,13 @@ class Classification(Objective):
         return targets >= 0
 
     def targets(self, cells: Value) -> Value:
-        # No row has an empty label, so nothing matches in the place of an absent class.
+        # An absent class is replaced by "", which matches nothing, since no row has an empty label.
         return text.position_in(["" if c in self.absent else c for c in self.classes], cells)
 
 
 @dataclass(frozen=True)
 class Regression(Objective):
-    """The model predicts the standardized label, and the loss is half its squared error."""
+    """Predicts the standardized label of each row. The loss is half the squared error."""
 
     kind: ClassVar[str] = "regression"
     metric: ClassVar[str] = "rmse"
@@ -169,9 +173,9 @@ class Regression(Objective):
     mean: float
     deviation: float
     date: bool = False
-    # Whether it gets its units back after the model, because float32 would lose its digits.
+    # Whether the label's units are restored after the model, because float32 would lose digits.
     outside: bool = False
-    gaps: bool = False  # a row may lack the label, and then counts for nothing
+    gaps: bool = False  # whether a row may lack the label, in which case it is ignored
 
     @property
     def reads(self) -> dict[str, TensorType]:
@@ -245,9 +249,10 @@ class Regression(Objective):
 
 @dataclass(frozen=True)
 class NextCharacter(Objective):
-    """Each UTF-8 byte of a text from those before it. No alphabet is taken from the data.
+    """Predicts each UTF-8 byte of a text from the bytes before it.
 
-    The model gets int32 [texts, steps], and gives [texts, steps, 256]. An example is one byte.
+    So no alphabet is taken from the data. The model gets int32 [texts, steps], and gives [texts,
+    steps, 256]. An example is one byte.
     """
 
     kind: ClassVar[str] = "next character"
@@ -333,5 +338,5 @@ def _is_class(labels: Value, classes: int) -> Value:
 
 
 def _scatter(totals: Totals) -> Value:
-    """The sum of the labels' squared distances from their mean."""
+    """Returns the sum of the labels' squared distances from their mean."""
     return totals["squares"] - ops.square(totals["labels"]) / totals["examples"]

@@ -1,6 +1,7 @@
-"""Columns that are encoded alike, as one matrix, so that a plan takes no op for each column.
+"""Packs: columns with the same kind of encoding, which are encoded together as one matrix.
 
-A pack gives the same values as its columns' own encodings would, one column at a time.
+A plan then needs no op for each column. A pack gives the same values as its columns' own encodings
+would give one at a time.
 """
 
 import functools
@@ -35,7 +36,7 @@ class NumberPack:
 
 @dataclass(frozen=True)
 class CategoryPack:
-    """Categories of one type and one number of values, or of buckets."""
+    """Categories that have the same type, and the same number of values or buckets."""
 
     members: Sequence[Category | HashedCategory]
 
@@ -66,7 +67,7 @@ def _keys_of(category: Category) -> Array:
 
 
 def category_packs(encodings: Iterable[Encoding]) -> list[CategoryPack]:
-    """A category that is like no other is in no pack."""
+    """Returns a pack for each set of two or more categories that can be encoded together."""
     alike: dict[Hashable, list[Category | HashedCategory]] = {}
     for e in encodings:
         if isinstance(e, Category):

@@ -1,4 +1,4 @@
-"""Figures of a run's data, as its model reads it. A later run compares its own data with them."""
+"""Statistics of a run's data, which a later run compares with its own to detect drift."""
 
 import dataclasses
 import math
@@ -15,30 +15,30 @@ from beamfed.records.tensors import STRING
 
 @dataclass(frozen=True)
 class Figures:
-    """Of one column. A figure is None if it does not apply, or is not known."""
+    """The statistics of one column. A figure is None if it does not apply, or is not known."""
 
     rows: float = math.inf  # infinite for figures that were not counted
-    missing: float | None = None  # a share of the rows, as `unknown` and `classes` are
+    missing: float | None = None  # a share of the rows
     varied: float = math.inf  # how many numbers differ from the commonest one
     mean: float | None = None
     deviation: float | None = None
     median: float | None = None
     span: float | None = None  # from the 5th to the 95th percentile
     heavy_tailed: bool = False
-    unknown: float | None = None  # categories that the model does not know
-    classes: Mapping[str, float] | None = None
+    unknown: float | None = None  # the share of the rows whose category the model does not know
+    classes: Mapping[str, float] | None = None  # the share of the rows in each class
 
 
 @dataclass(frozen=True)
 class Profile:
-    """It names no value that the run's features do not hold already."""
+    """The figures of all columns. It holds no category or class that the run's features lack."""
 
     figures: Mapping[str, Figures] = field(default_factory=dict)  # of the model's columns
     others: tuple[str, ...] | None = None  # the data's further columns, if they are known
 
     @classmethod
     def of(cls, columns: Mapping[str, Column], rows: int, features: Features) -> "Profile":
-        """`columns` has those that the model reads under the names that it uses."""
+        """Returns the profile of a store's columns, given under the names that the model uses."""
         categories = {e.column: e.values for e in features.encodings if isinstance(e, Category)}
         labels = features.objective.by_label if features.objective else ()
         classes = {label.column: label.known_labels for label in labels if label.known_labels}
@@ -46,7 +46,8 @@ class Profile:
         figures = {}
         for name in features.columns:
             column, found = columns[name], dict[str, Any]()
-            if not column.summary.padded:  # whose padding counts as missing
+            # A padded column's summary counts its padding as missing.
+            if not column.summary.padded:
                 found["missing"] = column.summary.missing / max(rows * math.prod(column.shape), 1)
             if name in classes:
                 counts = _counts(column)
@@ -62,7 +63,7 @@ class Profile:
 
     @classmethod
     def implied_by(cls, features: Features) -> "Profile":
-        """What a model's own scales say of its data, for a run that stored no figures."""
+        """Returns the figures that a model's features imply, for a run that stored no profile."""
         figures = {}
         for part in features.encodings:
             if isinstance(part, Number) and not (part.date or part.heavy_tailed):

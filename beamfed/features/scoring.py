@@ -1,4 +1,4 @@
-"""An objective, with any loss and metrics that the user gives in place of or beside its own."""
+"""Scores a model by its objective, and by any loss and metrics that the user gives."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -12,16 +12,21 @@ from beamfed.features.objective import Objective, Totals
 from beamfed.graph import ops, tracing
 from beamfed.graph.core import Output, Value
 
-Measure: TypeAlias = Callable[[Value, Value], Value]  # (outputs, labels) to one for each example
-# In a client's totals, which a saved plan gives to a process that lacks the user's functions.
+# A user's loss or metric. It maps (outputs, labels) to a value for each example.
+Measure: TypeAlias = Callable[[Value, Value], Value]
+# The keys of the user's measures in a client's totals. We find the measures by these keys, because
+# a process that runs a saved plan does not have the user's functions.
 _OWN, _COUNTED = "own/", "counted"
-# Results have these beside their metrics.
+# A metric cannot take these names, because results already use them.
 _TAKEN = {"by_class", "client", "clients", "examples", "loss", "overflowed", "round", "spread"}
+# Libraries whose functions cannot be traced.
 _EAGER = {"keras", "sklearn", "tensorflow", "torch", "torchmetrics"}
 
 
 @dataclass(frozen=True)
 class Scoring:
+    """An objective, with a user's loss in place of its own and a user's metrics beside its own."""
+
     objective: Objective
     loss: Measure | None = None
     metrics: Mapping[str, Measure] = field(default_factory=dict)
@@ -42,7 +47,7 @@ class Scoring:
     def _summed(
         self, name: str, measure: Measure, output: Value, cells: Value, weighted: bool = False
     ) -> tuple[Value, Value]:
-        """The sum over the examples that count, and their number."""
+        """Returns the sum of a measure over the examples that count, and their number."""
         targets = self.objective.targets(cells)
         counted = self.objective.counted(targets)
         if counted is not None:
@@ -73,7 +78,10 @@ class Scoring:
 
 
 def _crosses_rows(each: Value, output: Value, targets: Value) -> bool:
-    """Whether a column that comes of the outputs alone is broadcast against the labels alone."""
+    """Returns whether a measure broadcasts outputs of [rows, 1] against labels of [rows].
+
+    That is a common mistake, which pairs each output with the label of every row.
+    """
     if not (
         isinstance(each, Output) and isinstance(output, Output) and isinstance(targets, Output)
     ):
@@ -92,6 +100,7 @@ def _crosses_rows(each: Value, output: Value, targets: Value) -> bool:
 
 
 def check_measures(loss: Measure | None, metrics: Mapping[str, Measure]) -> None:
+    """Raises an error unless the user's loss and metrics are functions that can be traced."""
     if not isinstance(metrics, Mapping):
         raise InputError(f"`metrics` maps names to functions, as in {{'hit': f}}, not {metrics!r}.")
     if taken := [name for name in metrics if name in _TAKEN or not isinstance(name, str)]:
@@ -113,7 +122,7 @@ def _called(name: str) -> str:
 
 
 def metrics_of(objective: Objective, totals: Totals) -> Totals:
-    """The objective's metrics, and the means of the user's, which replace any of the same name."""
+    """Returns the objective's metrics and the user's. A user's replaces one of the same name."""
     own = (name for name in totals if name.startswith(_OWN))
     means = {name.removeprefix(_OWN): totals[name] / totals[_COUNTED] for name in own}
     return objective.metrics(totals) | means

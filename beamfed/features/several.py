@@ -22,13 +22,15 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Several(Objective):
-    """The model gives the outputs for each label side by side, and the loss is the sum of theirs.
+    """Predicts several labels, each with an objective of its own.
 
-    A label's metrics are named as in `price/rmse`. A plain `rmse` or `accuracy` is their mean.
+    The model gives the outputs for all labels side by side, and the loss is the sum of their
+    losses. A label's metrics are named as in `price/rmse`. A plain `rmse` or `accuracy` is the mean
+    over the labels that have that metric.
     """
 
     kind: ClassVar[str] = "several labels"
-    column: str  # the first
+    column: str  # the first label
     each: tuple[Objective, ...]
 
     @property
@@ -60,7 +62,7 @@ class Several(Objective):
         return {part.column: part.cells_of(batch, x) for part in self.each}
 
     def targets(self, cells: Any) -> Value:
-        """A column for each label. Class numbers are floats if any label is a number."""
+        """Returns a column for each label, all of floats if any label is a regression."""
         dtype = np.float32 if self.has_unbounded_gradient else np.int32
         return ops.stack([ops.cast(p.targets(cells[p.column]), dtype) for p in self.each], 1)
 
@@ -136,6 +138,7 @@ class Several(Objective):
             yield part, output[:, end - part.outputs : end]
 
     def _own(self, totals: Totals) -> Iterator[tuple[Objective, Totals]]:
+        """Yields each label's objective, with the totals that belong to it."""
         names = list(totals)
         for at, part in enumerate(self.each):
             own = (name for name in names if name.startswith(f"{at}/"))
@@ -147,5 +150,8 @@ class Several(Objective):
 
 
 def _numbered(found: Sequence[Mapping[str, _T]]) -> dict[str, _T]:
-    """Totals go by their label's place, since its name could clash with another total's."""
+    """Joins the labels' totals, with each label's position as a prefix.
+
+    A label's name would not do as the prefix, because it could clash with another total's name.
+    """
     return {f"{at}/{name}": x for at, own in enumerate(found) for name, x in own.items()}

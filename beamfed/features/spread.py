@@ -13,7 +13,7 @@ from beamfed.graph import ops
 from beamfed.graph.core import Value
 from beamfed.records.tensors import Array
 
-PREFIX = "_spread"  # of the metrics that a commit keeps and the history leaves out
+PREFIX = "_spread"  # Metrics with this prefix are kept in a commit, but left out of the history.
 _STEPS = 200
 # An error has no upper bound, so its grid is geometric: from 2**-10 to 2**6 label deviations.
 _LOWEST_OCTAVE, _OCTAVES = -10, 16
@@ -21,9 +21,9 @@ _QUANTILES = {"p10": 0.1, "p25": 0.25, "median": 0.5, "p75": 0.75, "p90": 0.9}
 
 
 def gather(objective: Objective, totals: Any) -> Any:
-    """From the totals at the clients to a histogram and moments at the server.
+    """Aggregates the clients' main metric into a histogram, moments and extremes at the server.
 
-    Each client that has an example counts once, whatever its size.
+    `totals` are at the clients. Each client that has an example counts once, whatever its size.
     """
     if not objective.metric:
         return {}
@@ -49,7 +49,10 @@ def gather(objective: Objective, totals: Any) -> Any:
 
 
 def summarize(objective: Objective, gathered: Mapping[str, Any]) -> dict[str, float]:
-    """The quantiles are within half a step of NumPy's, and the rest is exact. It may be empty."""
+    """Returns the statistics of what `gather` found, or {} if no client counted.
+
+    The quantiles are within half a step of the histogram from NumPy's. The other values are exact.
+    """
     running = np.cumsum(gathered["counts"])
     if not (clients := int(running[-1])):
         return {}
@@ -72,7 +75,10 @@ def summarize(objective: Objective, gathered: Mapping[str, Any]) -> dict[str, fl
 
 
 def ranking(objective: Objective, gathered: Mapping[str, Any]) -> list[tuple[float, float]]:
-    """The corners of a staircase: the metric against the percentage of clients, lowest first."""
+    """Returns the points of a step plot of the metric against the percentage of clients.
+
+    The clients are in order of the metric, lowest first.
+    """
     edges = 100 * np.cumsum([0, *gathered["counts"]]) / sum(gathered["counts"])
     values = _grid(objective, gathered)
     filled = np.flatnonzero(gathered["counts"])
@@ -80,7 +86,7 @@ def ranking(objective: Objective, gathered: Mapping[str, Any]) -> list[tuple[flo
 
 
 def _grid(objective: Objective, gathered: Mapping[str, Any]) -> Array:
-    """The value of the metric that each of the histogram's counts is nearest to."""
+    """Returns the value of the metric that each bin of the histogram stands for."""
     values = np.arange(_STEPS + 1) / _STEPS
     if unit := objective.error_unit:
         values = unit * 2 ** (_LOWEST_OCTAVE + values * _OCTAVES)

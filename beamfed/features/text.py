@@ -1,4 +1,4 @@
-"""Ops from text to numbers. They run before a model, and so are no part of an exported one."""
+"""Ops that turn text into numbers. They run before a model, so an export leaves them out."""
 
 import functools
 import json
@@ -24,7 +24,7 @@ _hash_word = functools.lru_cache(maxsize=1 << 16)(hash_text)
 
 
 def position_in(values: Sequence[str], column: Value) -> Value:
-    """Where each cell is among the values, or -1. Numbers are compared as numbers."""
+    """Returns the position of each cell among `values`, or -1. Numbers are compared as numbers."""
     if column.dtype.kind in "biuf":
         known = np.array([float(value or "nan") for value in values])
         column = ops.cast(column, np.float64)
@@ -35,7 +35,7 @@ def position_in(values: Sequence[str], column: Value) -> Value:
 
 
 def names_among(names: Sequence[str], lists: Value) -> Value:
-    """For each text, which is a JSON list, 1.0 at the place of each of these names that it has."""
+    """Returns a multi-hot row over `names` for each cell of `lists`, which is a JSON list."""
     known = np.array(list(map(hash_text, names)), np.uint64)
     order = np.argsort(known).astype(np.int32)
     rows, hashes = _LISTED_NAMES(lists)
@@ -47,12 +47,12 @@ def names_among(names: Sequence[str], lists: Value) -> Value:
 
 
 def count_words(text: str) -> int:
-    """Punctuation parts no words here, so that an id or a time of day is one."""
+    """Counts words. Punctuation does not split them here, so an id or a time of day is one word."""
     return len(_SPACED_WORD.findall(text))
 
 
 def bag_of_words(texts: Value, buckets: int) -> Value:
-    """For each text, the counts of its words by hash, scaled to length 1."""
+    """Returns the counts of each text's words in hash buckets, scaled to length 1."""
     indices, counts = _WORD_COUNTS(texts, buckets=buckets)
     return ops.sparse_to_dense(indices, [ops.size(texts, 0), buckets], counts)
 
@@ -87,7 +87,7 @@ def _last_bytes_type(texts: TensorType, *, length: int) -> TensorType:
 
 
 def _last_bytes(texts: Array, length: int) -> Array:
-    """The end of each text, with zeros before a short one."""
+    """Returns the last `length` bytes of each text. A short text is padded in front with zeros."""
     joined = b"".join(utf8(text)[-length:].rjust(length, b"\0") for text in texts)
     return np.frombuffer(joined, np.uint8).reshape(-1, length).astype(np.int32)
 
@@ -97,7 +97,10 @@ def _byte_windows_type(texts: TensorType, *, length: int) -> TensorType:
 
 
 def _byte_windows(texts: Array, length: int) -> Array:
-    """Each text in pieces of up to `length` bytes, every piece after the byte that precedes it."""
+    """Cuts each text into pieces of up to `length` bytes, and returns a row for each piece.
+
+    A row starts with the byte before its piece, which is 0 at the start of a text.
+    """
     pieces = [
         content[start : start + length + 1]
         for content in (b"\0" + utf8(text) for text in texts)

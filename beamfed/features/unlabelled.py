@@ -16,13 +16,13 @@ NEEDS_A_LOSS = "A model with no label needs a `loss` of your own."
 
 @dataclass(frozen=True)
 class Unlabelled(Objective):
-    """The loss gets the model's input in the place of labels, as an autoencoder needs."""
+    """Gives the loss the model's input in place of labels, as an autoencoder needs."""
 
     kind: ClassVar[str] = "unlabelled"
     metric: ClassVar[str] = ""
     predicted: ClassVar[int] = 0
     column: str = ""
-    width: int = 1  # of the model's input, flattened
+    width: int = 1  # the width of the model's input, flattened
 
     @property
     def by_label(self) -> Sequence[Objective]:

@@ -1,4 +1,7 @@
-"""How the features of a private run take each stored column."""
+"""How a private run reads each stored column, whichever type the store gave it.
+
+`data/by_rule.py` explains why a private run needs views.
+"""
 
 from collections.abc import Callable
 
@@ -9,7 +12,10 @@ from beamfed.records.tensors import STRING
 
 
 def views_of(features: Features, stored: Callable[[str], Column]) -> dict[str, View]:
-    """One for each column of single cells. There are none if the run did not read by rule."""
+    """Returns a view of each column that holds single values, by name.
+
+    It returns {} unless the features were fitted by rule, as a private run's are.
+    """
     if (rule := features.by_rule) is None:
         return {}
     known = {e.column: getattr(e, "values", ()) for e in features.encodings}

@@ -1,1 +1,1 @@
-"""Models in and out: ONNX and PyTorch."""
+"""Importing and exporting models: TFLite, ONNX, PyTorch and beamfed's own `.npz`."""

@@ -1,4 +1,4 @@
-"""Frees the batch size of a model whose file fixes it."""
+"""Makes a model take any batch size, when its file fixes the size."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -15,11 +15,11 @@ from beamfed.records.tensors import Array
 
 
 def with_free_batch(saved: SavedModel) -> SavedModel:
-    """The model for any number of examples, or the same model if its first axis is no batch.
+    """Returns the model for any batch size, or the same model if that is not possible.
 
-    A file does not say which of its constants stand for the batch size. The guess, that it leads
-    every shape, is kept only if it gives the original's results. Failing that, a model of one
-    example is run in a loop.
+    A file does not say which of its constants stand for the batch size. We guess that the batch
+    size is the first dimension of every shape, and keep the guess only if the results then match
+    the original's. If they do not, and the model takes one example, we run it in a loop.
     """
     sizes = {t.shape[0] if t.shape else None for t in saved.input_types}
     if len(sizes) != 1 or None in sizes:
@@ -60,7 +60,7 @@ def _copy_for_any_batch(op: Operation, inputs: list[Value]) -> list[Value]:
 
 
 def _agrees(freed: Function, saved: SavedModel) -> bool:
-    """Whether two batches run as one give what they give apart."""
+    """Returns whether `freed` gives for two joined batches what `saved` gives for each one."""
     rng = np.random.default_rng(0)
     batches = [[_probe(rng, t) for t in saved.input_types] for _ in range(2)]
     weights = saved.weights.values()

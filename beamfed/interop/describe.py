@@ -1,4 +1,4 @@
-"""What a model holds, as JSON."""
+"""Describes a model's inputs, outputs, weights and operators as JSON."""
 
 from collections import Counter
 from typing import Any
@@ -25,7 +25,7 @@ def saved_model(saved: SavedModel) -> dict[str, Any]:
 
 
 def tflite_model(content: bytes, path: str) -> dict[str, Any]:
-    """Also of a model that beamfed cannot run."""
+    """Describes a `.tflite` file, even one that beamfed cannot run."""
     file = parse(content, path)
     if not (lacking := reader.unsupported(file)):
         reader.check_nodes(file, path)

@@ -14,14 +14,15 @@ def _no_columns(offered: Mapping[str, TensorType]) -> Sequence[str]:
 
 @dataclass(frozen=True)
 class ImportedModel:
-    """`x` is a dict of the columns that `choose_columns` named, or one tensor if it named none.
+    """An imported `model(net, x)`, which may choose its columns by name.
 
-    `features/by_name.py` has the details. For the next token `net.outputs` is 0, since the model
-    has its own vocabulary.
+    `x` is a dict of the columns that `choose_columns` named, or one tensor if it named none.
+    `features/by_name.py` has the details. In next-token prediction `net.outputs` is 0, because the
+    model has its own vocabulary.
     """
 
     model: Model
-    file: str | None = None  # a run's spec names the file, in place of the weights
+    file: str | None = None  # the model's file, which a run's spec records in place of the weights
     choose_columns: Callable[[Mapping[str, TensorType]], Sequence[str]] = _no_columns
 
     def __call__(self, net: Net, x: Value | Mapping[str, Value]) -> Value:

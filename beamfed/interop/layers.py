@@ -1,4 +1,4 @@
-"""Layers as ONNX and PyTorch both lay them out: [batch, channels, one or two spatial axes]."""
+"""Layers in the layout that ONNX and PyTorch share: [batch, channels, one or two spatial axes]."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,9 +10,9 @@ from beamfed.graph import ops
 from beamfed.graph.core import Value
 from beamfed.graph.ops import foreign
 
-Pads: TypeAlias = Sequence[tuple[int, int]]  # before and after, for each axis
+Pads: TypeAlias = Sequence[tuple[int, int]]  # the padding before and after each axis
 
-# A damaged file may ask for any size, and constants are computed as it loads.
+# Sizes are limited, because a damaged file may ask for any size and we compute constants at load.
 MAX_ELEMENTS = 2**28
 MAX_LENGTH = 2**16
 
@@ -32,7 +32,7 @@ def known(length: int | None, what: str) -> int:
 
 
 def _as_images(x: Value) -> Value:
-    """Channels last, and a signal as an image of one row."""
+    """Moves the channels last. A signal with one spatial axis becomes an image of one row."""
     return ops.transpose(ops.expand_dims(x, 2) if spatial_rank(x) == 1 else x, (0, 2, 3, 1))
 
 
@@ -45,8 +45,11 @@ def _from_images(y: Value, like: Value) -> Value:
     return ops.squeeze(y, 2) if like.ndim == 3 else y
 
 
-def _plane(x: Value, sizes: Sequence[Value], filler: Value = 1) -> list[Value]:
-    """One setting for each spatial axis of `x`, as a setting for rows and one for columns."""
+def _as_2d(x: Value, sizes: Sequence[Value], filler: Value = 1) -> list[Value]:
+    """Turns a setting for each spatial axis of `x` into a pair, for rows and for columns.
+
+    If `x` has one spatial axis, the setting for rows is `filler`.
+    """
     if len(sizes) != spatial_rank(x):
         raise ValueError(f"{list(sizes)} does not have one entry for each spatial axis")
     if np.max(sizes) > MAX_LENGTH:
@@ -72,8 +75,8 @@ def convolve(
     dilations: Sequence[int],
     groups: int,
 ) -> Value:
-    """`w` is [outputs, inputs / groups, *window]."""
-    geometry = _plane(x, strides), _plane(x, pads, (0, 0)), _plane(x, dilations)
+    """Convolves `x` with `w`, whose shape is [outputs, inputs / groups, *window]."""
+    geometry = _as_2d(x, strides), _as_2d(x, pads, (0, 0)), _as_2d(x, dilations)
     y = ops.conv2d(_as_images(x), _as_filters(w), *geometry, groups)
     return _from_images(y if bias is None else y + bias, x)
 
@@ -88,8 +91,11 @@ def convolve_transposed(
     groups: int,
     output_padding: Sequence[int],
 ) -> Value:
-    """`w` is [inputs, outputs / groups, *window]. Pads are cut from the result."""
-    strides, dilations = _plane(x, strides), _plane(x, dilations)
+    """Applies a transposed convolution, and crops `pads` from the result.
+
+    The shape of `w` is [inputs, outputs / groups, *window].
+    """
+    strides, dilations = _as_2d(x, strides), _as_2d(x, dilations)
     images, filters = _as_images(x), _as_filters(w)
     axes = zip(images.shape[1:3], filters.shape[:2], strides, dilations, strict=True)
     whole = [(known(n, "an image") - 1) * s + (k - 1) * d + 1 for n, k, s, d in axes]
@@ -97,7 +103,7 @@ def convolve_transposed(
         ops.conv2d_transpose(part, own, whole, strides, "VALID", dilations)
         for part, own in zip(*(ops.split(v, groups, 3) for v in (images, filters)), strict=True)
     ]
-    cuts = zip(_plane(x, pads, (0, 0)), _plane(x, output_padding, 0), strict=True)
+    cuts = zip(_as_2d(x, pads, (0, 0)), _as_2d(x, output_padding, 0), strict=True)
     margins = [(-low, extra - high) for (low, high), extra in cuts]
     y = pad(ops.concatenate(parts, 3), [(0, 0), *margins, (0, 0)])
     return _from_images(y if bias is None else y + bias, x)
@@ -112,20 +118,23 @@ def pool(
     ceil_mode: bool,
     count_padding: bool = False,
 ) -> Value:
-    """`function` is `ops.max_pool` or `ops.avg_pool`."""
-    if math.prod(_plane(x, window)) > MAX_LENGTH:
+    """Pools `x` with `function`, which is `ops.max_pool` or `ops.avg_pool`."""
+    if math.prod(_as_2d(x, window)) > MAX_LENGTH:
         raise ValueError(f"a window of {list(window)} is too large")
     axes = zip(x.shape[2:], window, strides, pads, strict=True)
     extra = [_overhang(*axis) if ceil_mode else 0 for axis in axes]
     if count_padding:
         x, pads = pad(x, [(0, 0), (0, 0), *pads]), [(0, 0)] * len(pads)
     pads = [(low, high + more) for (low, high), more in zip(pads, extra, strict=True)]
-    y = function(_as_images(x), _plane(x, window), _plane(x, strides), _plane(x, pads, (0, 0)))
+    y = function(_as_images(x), _as_2d(x, window), _as_2d(x, strides), _as_2d(x, pads, (0, 0)))
     return _from_images(y, x)
 
 
 def _overhang(length: int | None, window: int, stride: int, pads: tuple[int, int]) -> int:
-    """The padding that a last, partial window needs. It has to start on the image."""
+    """Returns the extra padding that a last, partial window needs.
+
+    It is 0 if that window would start beyond the image.
+    """
     length = known(length, "an image pooled with ceil_mode")
     start = -((window - length - sum(pads)) // stride) * stride
     return max(start + window - length - sum(pads), 0) if start < length + pads[0] else 0
@@ -136,7 +145,7 @@ def batch_norm(x: Value, mean: Value, variance: Value, epsilon: float) -> Value:
 
 
 def batch_moments(x: Value) -> tuple[Value, Value]:
-    """The mean and the biased variance of each channel."""
+    """Returns the mean and the biased variance of each channel."""
     axes = (0, *range(2, x.ndim))
     mean = ops.mean(x, axes)
     return mean, ops.mean(ops.square(x - per_channel(mean, x)), axes)
@@ -148,7 +157,7 @@ def group_norm(x: Value, groups: int, epsilon: float) -> Value:
 
 
 def pad(x: Value, pads: Pads, mode: str = "constant", value: Value | None = None) -> Value:
-    """Modes are NumPy's. A negative width cuts."""
+    """Pads `x` in one of NumPy's modes. A negative width crops."""
     if len(pads) != x.ndim or np.max(pads, initial=0) > MAX_LENGTH:
         raise ValueError(f"the widths {list(pads)} do not fit the input")
     cuts = tuple(slice(max(-low, 0) or None, min(high, 0) or None) for low, high in pads)

@@ -1,4 +1,4 @@
-"""Model files of every format, told apart by suffix.
+"""Reads and writes model files in each format, which the file's suffix selects.
 
 The TFLite and ONNX packages are slow to import, so each is imported where it is used.
 """
@@ -26,7 +26,7 @@ from beamfed.records import files, ownership
 def export_model(saved: SavedModel, path: files.PathLike) -> tuple[list[str], bool]:
     """Writes the model, and its metadata beside it as `<path>.json`.
 
-    It gives those files, and whether they held the same already.
+    It returns the paths of the two files, and whether they already had this content.
     """
     path = os.fspath(path)
     check_exportable(path)
@@ -70,7 +70,7 @@ def check_exportable(path: files.PathLike) -> None:
 
 
 def check_replaceable(path: str) -> None:
-    """Refuses a file that exists, unless it is a model that beamfed wrote."""
+    """Raises an error if the file exists and is not a model that beamfed wrote."""
 
     def is_ours(stream: IO[bytes]) -> bool:
         match _suffix(path):
@@ -96,7 +96,13 @@ def _is_our_metadata(stream: IO[bytes]) -> bool:
 
 
 def import_model(path: files.PathLike) -> Model:
-    """A float model's file as a trainable `model(net, x)`, which gives logits."""
+    """Reads a model file, and returns it as a `model(net, x)` that can be trained.
+
+    The model starts from the file's weights and gives logits: a final softmax is dropped.
+
+    Args:
+      path: A `.tflite` or `.onnx` file with float weights and one output.
+    """
     return dataclasses.replace(_trainable(os.fspath(path)), file=files.absolute(path))
 
 
@@ -112,12 +118,18 @@ def _trainable(path: str) -> ImportedModel:
     _refuse_if_it_standardizes(_metadata(path), path)
     content = npz.read_model_file(path)
     if _is_npz(content, path):
-        raise InputError(f"{path} is beamfed's own. Go on from its run with `init_from=RUN`.")
+        raise InputError(
+            f"{path} is beamfed's own saved model, which is not imported. To train it further, "
+            "go on from its run with `init_from=RUN`."
+        )
     return as_model(reader.float_model(content, path), path)
 
 
 def load_model(path: files.PathLike) -> SavedModel:
-    """A model file or a run's folder, ready to predict. A quantized one takes and gives floats."""
+    """Reads a model file or a run's folder, and returns a model that is ready to predict.
+
+    A quantized model is wrapped so that it takes and gives floats.
+    """
     from beamfed.interop.tflite import reader
 
     path = os.fspath(path)
@@ -134,7 +146,7 @@ def load_model(path: files.PathLike) -> SavedModel:
 
 
 def describe_model(path: files.PathLike) -> dict[str, Any]:
-    """Its format, size, inputs, outputs, weights and operator counts, as JSON."""
+    """Returns a model file's format, size, inputs, outputs, weights and op counts, as JSON."""
     from beamfed.interop import describe
 
     path = os.fspath(path)
@@ -161,7 +173,10 @@ def _describe_onnx(content: bytes, path: str) -> dict[str, Any]:
 
 
 def _refuse_if_it_standardizes(metadata: dict[str, Any], path: str) -> None:
-    """As the export of a run on a table of numbers does."""
+    """Raises an error if the model standardizes its own input.
+
+    beamfed's export of a model that was trained on number columns does that.
+    """
     match metadata:
         case {"features": {"columns": [*columns]}}:
             if any(isinstance(c, dict) and c.get("kind") == "number" for c in columns):

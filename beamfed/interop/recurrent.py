@@ -6,7 +6,7 @@ from typing import TypeAlias
 from beamfed.graph import ops
 from beamfed.graph.core import Value
 
-# (the input's share of the gates, the hidden state's share, the state) -> the next state
+# A cell maps (the input's part of the gates, the hidden state's part, the state) to the next state.
 Cell: TypeAlias = Callable[[Value, Value, Sequence[Value]], list[Value]]
 
 
@@ -30,7 +30,11 @@ def run(
     biases: Sequence[Value],
     reverse: bool,
 ) -> tuple[Value, list[Value]]:
-    """Every hidden state, and the last state. Weights and biases are (input's, hidden state's)."""
+    """Runs a cell over the steps of `x`, and returns every hidden state and the last state.
+
+    `weights` and `biases` are pairs: the first is for the input, and the second for the hidden
+    state. A part of `start` that is None starts as zeros.
+    """
     shape = ops.size(x, 1), weights[1].shape[1]
     state = [ops.zeros(shape, x.dtype) if s is None else ops.broadcast_to(s, shape) for s in start]
     recurrent = ops.transpose(weights[1])

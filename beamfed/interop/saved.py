@@ -1,4 +1,4 @@
-"""A trained model apart from its run: what every exporter writes."""
+"""A trained model that stands apart from its run, and its `.npz` file. Exporters start from it."""
 
 import io
 import json
@@ -25,9 +25,11 @@ _HEADER, _GRAPH = "__beamfed_header__", "__beamfed_graph__"
 
 @dataclass(frozen=True)
 class SavedModel:
-    """`function` takes the weights, then the inputs, which are numeric and have a free batch size.
+    """A model's graph, with its weights and the names of its inputs and outputs.
 
-    `metadata` is JSON: what cannot be inside the model, such as category and label names.
+    `function` takes the weights and then the inputs, which are numeric and have a free batch size.
+    `metadata` is JSON for what cannot be inside the graph, such as the names of categories and
+    classes.
     """
 
     function: Function
@@ -41,14 +43,18 @@ class SavedModel:
         return [tensor_within(t) for t in self.function.parameter_types[len(self.weights) :]]
 
     def frozen(self) -> Function:
-        """The function of the inputs alone, with the weights folded in as constants."""
+        """Returns a function of the inputs alone, with the weights folded in as constants."""
         weights = self.weights.values()
         return trace_flat(lambda *x: self.function.inline(*weights, *x), self.input_types)
 
 
 def to_npz(saved: SavedModel) -> bytes:
-    """Each weight under its own name, and the rest under two reserved ones."""
-    for name in saved.weights.keys() & {_HEADER, _GRAPH}:
+    """Returns the content of the model's `.npz` file.
+
+    Each weight is under its own name. The header and the graph are under two reserved names.
+    """
+    if reserved := saved.weights.keys() & {_HEADER, _GRAPH}:
+        name = min(reserved)
         raise InputError(f"The name '{name}' is reserved in a saved model. Rename that weight.")
     header = {
         "format_version": FORMAT_VERSION,
@@ -63,7 +69,7 @@ def to_npz(saved: SavedModel) -> bytes:
         _HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8),
         _GRAPH: np.frombuffer(graph.SerializeToString(deterministic=True), np.uint8),
     }
-    # Unlike `np.savez`, this takes any name, and equal models give equal bytes.
+    # Unlike `np.savez`, this allows any name for a weight, and gives equal bytes for equal models.
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for name, array in arrays.items():
@@ -90,7 +96,7 @@ def is_npz(content: bytes) -> bool:
 
 
 def holds_model(stream: IO[bytes]) -> bool:
-    """Whether this is a saved model, and not other arrays."""
+    """Returns whether an `.npz` file holds a saved model, rather than other arrays."""
     try:
         with zipfile.ZipFile(stream) as archive:
             return f"{_HEADER}.npy" in archive.namelist()
@@ -99,7 +105,7 @@ def holds_model(stream: IO[bytes]) -> bool:
 
 
 def read_model_file(path: files.PathLike) -> bytes:
-    """The content of a model file, or of the model in a run's folder."""
+    """Returns the content of a model file, or of the model in a run's folder."""
     path = os.fspath(path)
     if files.exists(in_run := files.join(path, FILE_IN_RUN)):
         path = in_run

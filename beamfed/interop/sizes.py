@@ -1,7 +1,8 @@
 """Shape arithmetic on a batch size that is not known yet.
 
-Exporters compute shapes with tensors, such as Concat(Gather(Shape(x), 0), -1). Following each
-element on its own keeps every other dimension a number, which later layers need.
+Exporters compute shapes with tensor ops, as in Concat(Gather(Shape(x), 0), -1). One unknown element
+would make such a whole tensor unknown. So we track each element separately, and every other
+dimension stays a known number, which later layers need.
 """
 
 import math
@@ -15,23 +16,25 @@ from beamfed.graph.function import ancestors, copy_node
 from beamfed.graph.ops import elementwise, loops
 from beamfed.graph.types import TensorType
 
-_LONGEST = 64
+_LONGEST = 64  # A tensor with more elements is not taken for a shape.
 _MOVES = {"ConcatV2", "GatherV2", "StridedSlice", "ExpandDims", "Squeeze", "Reshape", "Split"}
 
 
 class SizeTracker:
+    """Tracks the elements of the short tensors that are computed from shapes."""
+
     def __init__(self) -> None:
         self._elements: dict[Output, list[Value] | None] = {}
 
     def settled(self, value: Value) -> Value:
-        """The value as an array, if it was computed from the known part of a shape."""
+        """Returns the value as an array if it comes only from known dimensions, else unchanged."""
         found = self._derived(value)
         if found is None or any(isinstance(element, Output) for element in found):
             return value
         return np.array(found, value.dtype).reshape(value.shape)
 
     def numbers(self, value: Value) -> list[Value]:
-        """Each element as a Python number, or else as a traced scalar."""
+        """Returns each element as a Python number if it is known, or else as a traced scalar."""
         count = TensorType(value.dtype, value.shape).size
         if count is None or count > (_LONGEST if isinstance(value, Output) else 2**16):
             raise ValueError(f"{TensorType(value.dtype, value.shape)} is too long for a shape")
@@ -45,7 +48,7 @@ class SizeTracker:
         return self._derived(value) or list(ops.ravel(value))
 
     def _derived(self, value: Value) -> list[Value] | None:
-        """The elements of a short tensor that comes from a shape."""
+        """Returns the elements of a short tensor that comes from a shape, or None for any other."""
         if not isinstance(value, Output) or not _is_short(value):
             return None
         if value.handle not in self._elements:
@@ -69,7 +72,7 @@ class SizeTracker:
         return [pool[i] for i in copy_node(op, [*places, *settings])[result.index].ravel()]
 
     def _pooled(self, values: Sequence[Value]) -> tuple[list[Value], list[Value]]:
-        """All their elements in one list, and each value as an array of places in that list."""
+        """Returns the values' elements in one list, and each value as indices into that list."""
         pool: list[Value] = []
         places = []
         for value in values:
@@ -100,7 +103,7 @@ def _scalar(op: Operation, inputs: list[Value]) -> Value:
 
 
 def reshape(x: Value, shape: Sequence[Value]) -> Value:
-    """`ops.reshape`, which also works out the -1 in `[batch size of another tensor, -1]`."""
+    """Reshapes like `ops.reshape`, and also resolves the -1 in `[another tensor's batch, -1]`."""
     traced = [d for d in shape if isinstance(d, Output)]
     fixed = [d for d in shape if not isinstance(d, Output)]
     own = [d for d in x.shape if d is not None]
@@ -113,7 +116,7 @@ def reshape(x: Value, shape: Sequence[Value]) -> Value:
 
 
 def _merges_batch(op: Operation) -> bool:
-    """Whether an unknown dimension after this node may be other than the batch size."""
+    """Returns whether an unknown dimension after this node may differ from the batch size."""
     after = op.outputs[0].shape or ()
     if op.type == "Reshape":
         before = op.inputs[0].shape or ()

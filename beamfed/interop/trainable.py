@@ -1,4 +1,4 @@
-"""An imported graph as a model that can be trained."""
+"""Turns an imported graph into a model that can be trained."""
 
 import math
 import re
@@ -21,10 +21,14 @@ _RESHAPES = ("Identity", "Reshape", "Squeeze", "ExpandDims")
 
 
 def as_model(saved: SavedModel, source: str, frozen: Collection[str] = ()) -> ImportedModel:
-    """A model that starts from the saved weights, gives logits, and takes any batch size.
+    """Returns a model that starts from the saved weights, gives logits and takes any batch size.
 
-    `source` names the file in errors. Float weights are trained, except those named in `frozen`.
-    Several inputs take the columns of their names, and so does one of integers.
+    If the graph has several inputs, or one input of integers, each input takes the column of the
+    same name.
+
+    Args:
+      source: The file's name, for error messages.
+      frozen: The names of float weights that are not trained. All the others are.
     """
     if not saved.inputs or len(saved.outputs) != 1:
         raise InputError(
@@ -75,7 +79,10 @@ def as_model(saved: SavedModel, source: str, frozen: Collection[str] = ()) -> Im
 
 
 def _columns_for(inputs: Sequence[str], offered: Sequence[str], source: str) -> list[str]:
-    """The column for each input, whose name a TFLite file may have wrapped in its signature's."""
+    """Returns the column that has the name of each input.
+
+    A TFLite file may spell the input NAME as `serving_default_NAME:0`.
+    """
     wanted = [re.sub(r"^serving_default_|:\d+$", "", name) for name in inputs]
     found = {own: name for name, own in respell(offered, wanted).items()}
     if absent := [name for name in wanted if name not in found]:
@@ -88,7 +95,10 @@ def _columns_for(inputs: Sequence[str], offered: Sequence[str], source: str) -> 
 
 
 def _before_softmax(result: Output) -> Output:
-    """The logits of a final softmax, also behind ops that only rearrange its result."""
+    """Returns the logits of a final softmax, even if reshapes or float casts follow it.
+
+    It returns `result` itself if there is no such softmax.
+    """
     value = result
     while value.op.type in _RESHAPES or _changes_precision(value):
         value = value.op.inputs[0]
@@ -99,7 +109,7 @@ def _before_softmax(result: Output) -> Output:
 
 
 def _before_sigmoid(y: Value) -> Value | None:
-    """The logits of a final sigmoid, rearranged as its result is. None if there is no sigmoid."""
+    """Returns the logits of a final sigmoid, rearranged like `y`, or None if there is none."""
     if y.op.type == "Sigmoid":
         return y.op.inputs[0]
     only_moves = y.op.type in (*_RESHAPES, "StridedSlice", "GatherV2", "Transpose")
@@ -113,7 +123,7 @@ def _changes_precision(value: Output) -> bool:
 
 
 def _without_scaling(function: Function) -> Function:
-    """An exported image model divides its bytes by 255, and training has already done that."""
+    """Removes a division of the uint8 input by 255, because training has already done it."""
     *weights, x = function.parameters
 
     def only_user(value: Output, *types: str) -> Output | None:
@@ -130,7 +140,7 @@ def _without_scaling(function: Function) -> Function:
 
 
 def fitted(x: Value, expected: TensorType, source: str) -> Value:
-    """A batch of the data's examples in the shape and dtype that a model takes."""
+    """Converts a batch of the data's examples to the shape and dtype that a model takes."""
     if x.dtype.kind == "f" and expected.dtype.kind != "f":
         raise InputError(
             f"{source} takes {expected.dtype} values, and the data's features are floats. "
@@ -156,9 +166,9 @@ def fitted(x: Value, expected: TensorType, source: str) -> Value:
 
 
 def as_logits(y: Value, outputs: int, source: str) -> Value:
-    """A model's result as `outputs` logits for each example, or for each of its steps.
+    """Returns a model's result as `outputs` logits for each example, or for each of its steps.
 
-    If `outputs` is 0, any number will do.
+    If `outputs` is 0, any number of logits is accepted.
     """
     y = _before_softmax(y)
     if y.ndim == 1 or (y.ndim > 2 and all(d == 1 for d in y.shape[1:-1])):

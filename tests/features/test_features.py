@@ -158,7 +158,7 @@ def test_images_may_have_many_classes():
         ({"a": Y}, {"label": None}, "Name the column to predict with `label`"),
         ({"y": Y}, {}, "No column is left"),
         ({"a": Y, "y": [3] * 4}, {}, "is 3 in every row"),
-        ({"a": Y, "y": np.eye(4)}, {}, "holds lists, and here a label is one class"),
+        ({"a": Y, "y": np.eye(4)}, {}, "holds lists, but this task needs one class"),
         ({"a": Y, "y": list("abab")}, {"task": "regression"}, "Regression needs numbers"),
         ({"a": Y, "y": Y}, {"kinds": {"a": "text"}}, "again with `columns={'a': 'text'}`"),
         ({"a": Y, "y": [0, 1, 2, 2]}, {"declared": Declared([0, 1])}, "lacks values .*: 2"),

@@ -15,17 +15,20 @@ from beamfed.interop.onnx.writers import WRITERS, Builder
 from beamfed.interop.saved import SavedModel
 from beamfed.records.tensors import STRING
 
-OPSET, IR_VERSION = 18, 8  # what onnxruntime has read since 1.14
+OPSET, IR_VERSION = 18, 8  # ONNX Runtime reads these from version 1.14 on.
 
 
 def to_onnx(saved: SavedModel) -> bytes:
-    """Weights become initializers under their own names, and the batch size stays free."""
+    """Returns the content of an ONNX file for the model, with a free batch size.
+
+    The weights become initializers under their own names.
+    """
     if sum(weight.nbytes for weight in saved.weights.values()) > MAX_FILE_BYTES:
         raise InputError("An ONNX file holds under 2 GB of weights. Export the model as .npz.")
     helper = onnx().helper
     function = simplify(saved.function)
     builder = _Graph(set())
-    # Inputs and outputs choose first, since callers feed and fetch by name.
+    # Inputs and outputs get their names first, because callers feed and fetch them by name.
     inputs, outputs, weights = (
         [builder.name(name) for name in names]
         for names in (saved.inputs, saved.outputs, saved.weights)
@@ -81,7 +84,10 @@ class _Graph(Builder):
         return outputs
 
     def transpose(self, x: str, perm: Sequence[int]) -> str:
-        """Merges with the transposition that made `x`: layouts go back and forth at each layer."""
+        """Transposes `x`, and merges this with any transpose that made `x`.
+
+        Each layer converts to ONNX's layout and back, so most transposes cancel out.
+        """
         x, earlier = self._transposed.get(x, (x, range(len(perm))))
         perm = [earlier[axis] for axis in perm]
         if perm == sorted(perm):

@@ -13,7 +13,7 @@ from beamfed.graph.types import TensorType
 from beamfed.records import files
 from beamfed.records.tensors import Array, DType
 
-# By their numbers in ONNX's TensorProto.DataType.
+# The supported dtypes, by their numbers in ONNX's TensorProto.DataType.
 DTYPES: dict[int, DType] = {
     code: np.dtype(name)
     for code, name in {
@@ -31,7 +31,7 @@ def onnx() -> Any:
 
 
 def read_model(path: str) -> Any:
-    """The ModelProto. Tensors in other files stay there until `array_of` reads them."""
+    """Returns the file's ModelProto. External tensors are read only later, by `array_of`."""
     model = onnx().ModelProto()
     try:
         if files.size(path) > MAX_FILE_BYTES:
@@ -62,7 +62,7 @@ def dtype_of(code: int) -> DType:
 
 
 def type_of(info: Any) -> TensorType:
-    """The type in a ValueInfoProto."""
+    """Returns the tensor type that a ValueInfoProto declares."""
     tensor = info.type.tensor_type
     if not tensor.HasField("shape"):
         raise ValueError(f"{info.name!r} is not a tensor of a known rank")

@@ -1,4 +1,4 @@
-"""Traces the nodes of an ONNX graph, one importer after another."""
+"""Traces an ONNX graph, by calling the importer of each node in turn."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from beamfed.interop.onnx.operators import IMPORTERS
 from beamfed.interop.onnx.operators.registry import Importer, Node
 from beamfed.interop.sizes import SizeTracker
 
-_MAX_COMPUTED_AT_LOAD = 2**26  # elements of constants, in all
+_MAX_COMPUTED_AT_LOAD = 2**26  # the most elements that all computed constants may have together
 
 
 class NodeError(ValueError):
@@ -37,12 +37,12 @@ def operator_name(node: Any) -> str:
 
 
 def elements(value: Value) -> int:
-    """Its size, counting an unknown dimension as 1."""
+    """Returns the number of elements, counting an unknown dimension as 1."""
     return TensorType(value.dtype, [d or 1 for d in value.shape or ()]).size or 0
 
 
 class GraphTracer:
-    """Serves one trace of one model."""
+    """Turns ONNX nodes into graph ops. Each trace of a model needs a new tracer."""
 
     def __init__(self, path: str, opset: int) -> None:
         self._path, self._opset = path, opset
@@ -68,8 +68,8 @@ class GraphTracer:
             for position, name in enumerate(node.input)
         ]
         attrs = {attribute.name: self._attribute(attribute, values) for attribute in node.attribute}
-        for name in attrs.keys() - (importer.signature.parameters.keys() - {"node"}):
-            raise ValueError(f"the attribute {name!r} is not supported")
+        if unknown := attrs.keys() - (importer.signature.parameters.keys() - {"node"}):
+            raise ValueError(f"the attribute {next(iter(unknown))!r} is not supported")
         if "node" in importer.signature.parameters:
             attrs["node"] = Node(self._opset, len(node.output))
         importer.signature.bind(*inputs, **attrs)
@@ -87,7 +87,7 @@ class GraphTracer:
         return numbers
 
     def _fold(self, function: Any, inputs: list[Any]) -> list[Value]:
-        """Computes a node of constants, once a trace has shown that the result is small."""
+        """Computes a node of constant inputs, once a trace shows that its result is small."""
         arrays = {i: x for i, x in enumerate(inputs) if isinstance(x, np.ndarray)}
 
         def call(*stand_ins: Value) -> list[Value]:
@@ -95,7 +95,9 @@ class GraphTracer:
             return _as_list(function(*(given.get(i, x) for i, x in enumerate(inputs))))
 
         traced = trace_flat(call, [TensorType(x.dtype, x.shape) for x in arrays.values()])
-        if arrays:  # without any, the result is already in the file, or is one value repeated
+        # With no array among the inputs, the result costs no memory: it is already in the file, or
+        # is one value repeated.
+        if arrays:
             self._computed += max((elements(op.outputs[0]) for op in traced.walk()), default=0)
         if any(None in (value.shape or ()) for value in traced.results):
             self._computed += _range_length(*inputs)
@@ -121,7 +123,10 @@ class GraphTracer:
 
 
 def _range_length(*inputs: Any) -> int:
-    """Range is the one operator whose size follows from its inputs' values alone."""
+    """Returns the length of a Range of these inputs, or 0 if they cannot be a Range's.
+
+    Range is the only operator whose size depends on nothing but its inputs' values.
+    """
     if len(inputs) != 3 or any(np.shape(x) != () for x in inputs):
         return 0
     start, limit, delta = map(float, inputs)
@@ -148,7 +153,7 @@ def _blaming(node: Any) -> Iterator[None]:
         yield
     except NodeError:
         raise
-    except Exception as error:  # the file decides every argument, so any failure is the file's
+    except Exception as error:  # The file decides every argument, so we blame any failure on it.
         label = node.name or "".join(map(str, node.output[:1]))
         reason = str(error).partition("\n")[0] or type(error).__name__
         raise NodeError(f"the {node.op_type} node {label!r}: {reason}") from error

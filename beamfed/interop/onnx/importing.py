@@ -1,4 +1,4 @@
-"""ONNX files as models to run or to train."""
+"""Reads ONNX files as models to run or to train."""
 
 import json
 import math
@@ -24,12 +24,16 @@ from beamfed.records.tensors import Array
 
 
 def load_onnx(path: str | os.PathLike[str]) -> SavedModel:
-    """The file's graph, with its float32 initializers as weights, for batches of any size."""
+    """Reads the file as a model for any batch size, with its float32 initializers as weights."""
     return load_with_statistics(os.fspath(path))[0]
 
 
 def load_with_statistics(path: str) -> tuple[SavedModel, set[str]]:
-    """Also names the weights that are batch normalization's statistics, which training keeps."""
+    """Reads the file like `load_onnx`, and also returns the names of its statistics.
+
+    These are the running means and variances of batch normalization, which training must not
+    change.
+    """
     model = onnx_file.read_model(path)
     if unknown := {operator_name(node) for node in all_nodes(model.graph)} - IMPORTERS.keys():
         raise InputError(
@@ -49,9 +53,9 @@ def load_with_statistics(path: str) -> tuple[SavedModel, set[str]]:
 
 
 def convert(model: Any, path: str) -> SavedModel:
-    """A ModelProto as a saved model. `path` places the files that hold its external data.
+    """Converts a ModelProto to a saved model. External data is looked for beside `path`.
 
-    The proto is changed, so that each weight has an initializer of its own.
+    This changes the proto, so that each weight has an initializer of its own.
     """
     graph = model.graph
     opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
@@ -111,14 +115,21 @@ def _check_size(values: Iterable[Any]) -> None:
 
 
 def _is_weight(array: Array) -> bool:
-    """Exporters also store exponents and epsilons, as scalars, and masks, which hold -inf."""
+    """Returns whether an initializer should be trained.
+
+    Scalars are left out, because exporters store exponents and epsilons that way. So are arrays
+    that are not finite, because masks hold -inf.
+    """
     return bool(
         array.dtype == np.float32 and array.ndim and array.size and np.isfinite(array).all()
     )
 
 
 def _inputs_named(graph: Any, parameters_of: Callable[[Any], list[str]]) -> set[str]:
-    """The values that reach these parameters of importers, also through Identity nodes."""
+    """Returns the names of the values that reach the chosen parameters of importers.
+
+    A value counts even if it passes through Identity nodes on the way.
+    """
     names: set[str] = set()
     for node in reversed(list(all_nodes(graph))):
         importer = IMPORTERS[operator_name(node)]
@@ -130,7 +141,8 @@ def _inputs_named(graph: Any, parameters_of: Callable[[Any], list[str]]) -> set[
 
 
 def _statistics(graph: Any) -> set[str]:
-    # Where batch normalization is spelt out in arithmetic, only PyTorch's names tell.
+    # If the file spells out batch normalization as arithmetic, only PyTorch's names for the
+    # statistics identify them.
     named = {t.name for t in graph.initializer if t.name.endswith(("running_mean", "running_var"))}
     return named | _inputs_named(graph, lambda importer: importer.statistics)
 

@@ -1,4 +1,8 @@
-"""Each op as ONNX nodes. A writer takes the builder, the node and the names of its inputs."""
+"""A writer for each op that can be exported, which adds the equivalent ONNX nodes.
+
+A writer takes the builder, the node and the names of its inputs. It returns the names of the
+outputs.
+"""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -19,7 +23,10 @@ _END = np.iinfo(np.int64).max
 
 
 class Builder(abc.ABC):
-    """An input of a node is a name, an array, or Python ints that become int64."""
+    """Adds nodes to an ONNX graph.
+
+    An input of a node may be a name, an array, or Python ints, which become int64.
+    """
 
     @abc.abstractmethod
     def many(self, count: int, operator: str, *inputs: Any, **attrs: Any) -> list[str]:
@@ -30,13 +37,17 @@ class Builder(abc.ABC):
 
     @abc.abstractmethod
     def body(self, function: Function, own: int, shared: Sequence[str]) -> Any:
-        """A subgraph with `own` inputs, whose other parameters are these outer values."""
+        """Returns `function` as a subgraph.
+
+        Its first `own` parameters become the subgraph's inputs, and the rest are the outer values
+        that `shared` names.
+        """
 
     def __call__(self, operator: str, *inputs: Any, **attrs: Any) -> str:
         return self.many(1, operator, *inputs, **attrs)[0]
 
     def constant(self, value: Any) -> str:
-        # A node and not an initializer, so that no importer takes it for a weight.
+        # We write a node rather than an initializer, so that no importer takes it for a weight.
         array = np.asarray(value, getattr(value, "dtype", np.int64))
         return self("Constant", value=onnx().numpy_helper.from_array(array))
 
@@ -44,7 +55,7 @@ class Builder(abc.ABC):
         return self("Cast", x, to=_CODES[np.dtype(dtype)])
 
     def shape(self, dims: Sequence[int | None], sizes: Sequence[str]) -> Any:
-        """A `shape` attribute and its `sizes` inputs as one vector."""
+        """Joins an op's `shape` attribute and its `sizes` inputs into one vector."""
         if not sizes:
             return list(dims)
         traced = [self("Unsqueeze", self.cast(size, np.int64), [0]) for size in sizes]
@@ -56,7 +67,7 @@ Writer: TypeAlias = Callable[..., str | list[str]]
 
 
 def _dtype(op: Operation) -> np.dtype[Any]:
-    """Of its last input, which is a value where the first is a condition."""
+    """Returns the dtype of the op's last input. The first would not do: it may be a condition."""
     return op.inputs[-1].dtype
 
 
@@ -112,13 +123,13 @@ def _indices(b: Builder, op: Operation, x: str) -> str:
 
 
 def _one_hot(b: Builder, op: Operation, x: str) -> str:
-    # Runtimes have OneHot for few dtypes.
+    # We avoid OneHot, because runtimes support it for few dtypes.
     ids = b("Unsqueeze", b.cast(x, np.int64), [-1])
     return b.cast(b("Equal", ids, np.arange(op.attrs["depth"])), op.attrs["dtype"])
 
 
 def _pad(b: Builder, op: Operation, x: str, filler: str) -> str:
-    if not op.attrs["paddings"]:  # of a scalar, which ONNX Runtime refuses to pad
+    if not op.attrs["paddings"]:  # The input is a scalar, which ONNX Runtime refuses to pad.
         return b("Identity", x)
     return b("Pad", x, np.array(op.attrs["paddings"], np.int64).T.ravel(), filler)
 
@@ -148,7 +159,7 @@ def _reduction(operator: str) -> Writer:
 def _position(operator: str) -> Writer:
     def write(b: Builder, op: Operation, x: str) -> str:
         is_narrow = _dtype(op).kind in "biu" and _dtype(op).itemsize < 4
-        x = b.cast(x, np.int32) if is_narrow else x  # ONNX Runtime lacks some of those
+        x = b.cast(x, np.int32) if is_narrow else x  # ONNX Runtime lacks some narrow dtypes here.
         return b.cast(b(operator, x, axis=op.attrs["dimension"], keepdims=0), np.int32)
 
     return write

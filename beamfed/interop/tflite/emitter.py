@@ -13,7 +13,7 @@ from beamfed.records.tensors import Array
 
 
 class Slot(int):
-    """The number of a tensor in the file, as against an integer to be stored there."""
+    """The index of a tensor in the file. The type tells it apart from an integer constant."""
 
 
 class Emitter:
@@ -24,21 +24,21 @@ class Emitter:
         self._constants: dict[Hashable, Slot] = {}
 
     def tensor(self, like: Any, name: str = "", value: Array | None = None) -> Slot:
-        """A new tensor with the dtype and shape of `like`."""
+        """Adds a tensor with the dtype and shape of `like`, and returns its slot."""
         signature = TensorType(like.dtype, like.shape).dims
         name = name or f"{'tensor' if value is None else 'constant'}_{len(self.tensors)}"
         self.tensors.append(FileTensor(name, like.dtype, concrete(signature), signature, value))
         return Slot(len(self.tensors) - 1)
 
     def slot(self, value: Value) -> Slot:
-        """Of a graph value, an array, or integers in Python, which are stored as int32."""
+        """Returns the slot of a graph value, an array, or Python ints (stored as int32)."""
         if isinstance(value, Slot):
             return value
         if isinstance(value, Output) and value in self.slots:
             return self.slots[value]
         array = constant_of(value)
         assert array is not None
-        # An unrolled loop uses its weights at every step, and they are stored once.
+        # Equal constants are stored once, because an unrolled loop uses its weights at every step.
         key = (array.dtype, array.shape, array.tobytes())
         if key not in self._constants:
             self._constants[key] = self.tensor(array, value=array)
@@ -47,7 +47,7 @@ class Emitter:
     def emit(
         self, name: str, inputs: Sequence[Value], like: Any, table: str = "", **options: Any
     ) -> Slot:
-        """Adds an operator of one output, which is like `like`."""
+        """Adds an operator whose one output has the dtype and shape of `like`."""
         return self.emit_many(name, inputs, [like], table, **options)[0]
 
     def emit_many(
@@ -60,7 +60,7 @@ class Emitter:
         return outputs
 
     def shape(self, dims: Sequence[Value]) -> Slot:
-        """A vector of dimensions, some of which may be known only when the model runs."""
+        """Returns the slot of a shape, whose dimensions may be known only at run time."""
         if not any(isinstance(d, Output | Slot) for d in dims):
             return self.slot(np.array(dims, np.int32))
         scalar, vector = TensorType(np.int32), TensorType(np.int32, [len(dims)])

@@ -1,4 +1,7 @@
-"""A `.tflite` file as plain values, and back. Nothing here knows what an operator means."""
+"""Parses a `.tflite` file into plain values, and serializes them back.
+
+Nothing here knows what an operator means.
+"""
 
 import functools
 import math
@@ -20,7 +23,7 @@ IDENTIFIER = b"TFL3"
 _DESCRIPTION = "beamfed"
 _DEFAULT_SIGNATURE = "serving_default"
 _SCHEMA_VERSION = 3
-_ALIGNMENT = 16  # which the runtime's vector instructions want of a constant
+_ALIGNMENT = 16  # The runtime's vector instructions need constants aligned to this many bytes.
 _LAST_SHORT_CODE = 127
 _BUILTIN_CODE_SLOT = 10
 _MOST_AXES = 16
@@ -38,7 +41,10 @@ _DTYPES = {getattr(tflite.TensorType, name.upper()): np.dtype(name) for name in 
 
 
 class Grid(NamedTuple):
-    """An integer q stands for (q - zero_point) * scale. Both broadcast against the tensor."""
+    """A tensor's quantization: an integer q stands for (q - zero_point) * scale.
+
+    Both arrays broadcast against the tensor.
+    """
 
     scale: Array
     zero_point: Array
@@ -46,7 +52,10 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True)
 class FileTensor:
-    """`shape` is the one to start with. In `signature`, None marks a dimension that may change."""
+    """A tensor as the file declares it.
+
+    `shape` is its shape before any resize. In `signature`, None marks a dimension that may change.
+    """
 
     name: str
     dtype: DType
@@ -54,17 +63,21 @@ class FileTensor:
     signature: tuple[int | None, ...]
     value: Array | None = None
     grid: Grid | None = None
-    exotic: str = ""  # its kind, if it is no plain numeric tensor
+    exotic: str = ""  # its kind, such as "SPARSE", if it is not a plain numeric tensor
 
 
 @dataclass(frozen=True)
 class FileOperator:
-    """Inputs and outputs are numbers of tensors; -1 is an optional input that is left out."""
+    """An operator as the file declares it.
+
+    Its inputs and outputs are indices of tensors. The index -1 marks an optional input that is left
+    out.
+    """
 
     name: str
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    table: str = ""  # the schema's name for its options
+    table: str = ""  # the schema's name for the table of its options
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -77,7 +90,7 @@ class ModelFile:
 
 
 def parse(content: bytes, path: str) -> ModelFile:
-    """The file's main graph. Time and memory are bounded by the file's size."""
+    """Returns the file's main graph. The file's size bounds the time and memory that this takes."""
     if content[4:8] != IDENTIFIER:
         raise InputError(f"{path} is not a model: it is neither a .tflite file nor a saved .npz.")
     with refusing_damage(path), np.errstate(all="ignore"):
@@ -91,7 +104,8 @@ class _Parser:
     def __init__(self, content: bytes) -> None:
         self._content = content
         self._model = tflite.Model.GetRootAs(content)
-        # Tables may share their parts, so that a small file could otherwise unfold without end.
+        # Tables may share their parts, so a small file could expand without limit. We therefore
+        # count the bytes that we read against an allowance.
         self._allowance = 16 * len(content) + 2**24
 
     def model_file(self) -> ModelFile:
@@ -110,7 +124,7 @@ class _Parser:
         return ModelFile(tensors, operators, inputs, outputs)
 
     def _main_subgraph(self) -> int:
-        """That of the default signature, or of the only one. Otherwise it is the first."""
+        """Returns the subgraph index of the default or the only signature, and otherwise 0."""
         signatures = list(self._items(self._model, "SignatureDefs"))
         for signature in signatures:
             if self._text(signature.SignatureKey()) == _DEFAULT_SIGNATURE or len(signatures) == 1:
@@ -162,7 +176,7 @@ class _Parser:
             raise ValueError("a tensor's quantization is impossible")
         dims: tuple[int, ...] = ()
         if scale.size > 1:
-            # Old converters give a bias the axis of its filter.
+            # Old converters record the filter's axis for a bias, which has only axis 0.
             axis = quantization.QuantizedDimension() if len(shape) > 1 else 0
             if not 0 <= axis < len(shape) or shape[axis] != scale.size:
                 raise ValueError("a tensor's scales do not fit its shape")
@@ -286,7 +300,7 @@ def is_ours(content: bytes) -> bool:
 
 class _Builder(flatbuffers.Builder):
     def table(self, kind: str, **fields: Any) -> int:
-        """A tuple is a vector of int32, and a list is a vector of tables."""
+        """Writes a table. A tuple becomes a vector of int32, and a list a vector of tables."""
         ready = {name: self._stored(value) for name, value in fields.items()}
         getattr(tflite, f"{kind}Start")(self)
         for name, value in ready.items():
@@ -324,7 +338,8 @@ class _Builder(flatbuffers.Builder):
             "OperatorCode",
             BuiltinCode=code,
             DeprecatedBuiltinCode=min(code, _LAST_SHORT_CODE),
-            Version=2 if name == "BROADCAST_TO" else 1,  # the runtime has no first version of it
+            # The runtime has no version 1 of BROADCAST_TO.
+            Version=2 if name == "BROADCAST_TO" else 1,
         )
 
     def _stored(self, value: Any) -> Any:

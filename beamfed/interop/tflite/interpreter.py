@@ -22,6 +22,8 @@ from beamfed.records.tensors import Array
 
 
 class ErrorCode(enum.Enum):
+    """The kind of failure that an `InterpreterError` reports."""
+
     FAILED_TO_LOAD_MODEL = enum.auto()
     INVALID_TENSOR_INDEX = enum.auto()
     INVALID_SHAPE = enum.auto()
@@ -30,6 +32,8 @@ class ErrorCode(enum.Enum):
 
 
 class InterpreterError(InputError):
+    """A failure of an `Interpreter`. Its attribute `code` is an `ErrorCode`."""
+
     def __init__(self, code: ErrorCode, message: str) -> None:
         super().__init__(code, message)
         self.code = code
@@ -40,7 +44,11 @@ class InterpreterError(InputError):
 
 @dataclass(frozen=True)
 class InterpreterOptions:
-    """`num_threads` bounds the threads of matrix products. By default they use every core."""
+    """Settings for an `Interpreter`.
+
+    Args:
+      num_threads: The most threads that a matrix product may use. By default it uses every core.
+    """
 
     num_threads: int | None = None
 
@@ -50,10 +58,15 @@ class InterpreterOptions:
 
 
 class Interpreter:
-    """Opens a `.tflite` file, an exported `.npz`, or a run's folder. It serves one thread.
+    """Runs a model on NumPy arrays, without TensorFlow. Use it from one thread at a time.
 
-    The constructor does not raise. If the model cannot be loaded, both counts are 0, and every
-    method raises `FAILED_TO_LOAD_MODEL` with the cause.
+    The constructor does not raise. If the model cannot be loaded, `input_tensor_count` and
+    `output_tensor_count` are 0, and every method raises an `InterpreterError` with the code
+    `FAILED_TO_LOAD_MODEL` and the cause.
+
+    Args:
+      model_path: A `.tflite` file, an exported `.npz` file, or a run's folder.
+      options: Settings, such as the number of threads.
     """
 
     def __init__(self, model_path: PathLike, options: InterpreterOptions | None = None) -> None:
@@ -70,25 +83,35 @@ class Interpreter:
             self._failure = str(error)
             return
         self._inputs, self._outputs = list(self._program.inputs), list(self._program.outputs)
-        # A loop over a data set goes back and forth between a few batch sizes.
+        # We cache a few compiled shapes, because a loop over data alternates between batch sizes.
         self._prepared = functools.lru_cache(4)(functools.partial(_prepare, self._program))
 
     @property
     def input_tensor_count(self) -> int:
+        """The number of the model's inputs, or 0 if it could not be loaded."""
         return len(self._inputs)
 
     @property
     def output_tensor_count(self) -> int:
+        """The number of the model's outputs, or 0 if it could not be loaded."""
         return len(self._outputs)
 
     def input_tensor(self, index: int) -> TensorInfo:
+        """Returns an input's `name`, `dtype`, `shape`, `byte_size` and `quantization`."""
         return self._find(self._inputs, index, "input")
 
     def output_tensor(self, index: int) -> TensorInfo:
-        """Its shape follows a resized input at the next `allocate_tensors`."""
+        """Returns an output's `name`, `dtype`, `shape`, `byte_size` and `quantization`.
+
+        After an input is resized, the next `allocate_tensors` updates the shape.
+        """
         return self._find(self._outputs, index, "output")
 
     def resize_input_tensor(self, index: int, shape: Sequence[int]) -> None:
+        """Sets an input's shape. Call `allocate_tensors` again before the next `invoke`.
+
+        If the shape changes, any data that was copied to the input is dropped.
+        """
         tensor, dims = self.input_tensor(index), tuple(shape)
         if not dims or not all(isinstance(d, int | np.integer) and d >= 1 for d in dims):
             raise InterpreterError(
@@ -145,17 +168,24 @@ class Interpreter:
             with _limit_threads(self.options.num_threads):
                 self._results = [np.asarray(result) for result in self._compiled(*arrays)]
         except (MemoryError, ValueError) as error:
-            raise InterpreterError(ErrorCode.FAILED_TO_INVOKE, f"It failed in {error}") from None
+            raise InterpreterError(
+                ErrorCode.FAILED_TO_INVOKE, f"The model failed in {error}"
+            ) from None
         self._set_output_shapes([result.shape for result in self._results])
 
     def output_data(self, index: int) -> bytes:
+        """Returns the bytes of an output of the last `invoke`."""
         self.output_tensor(index)
         if self._results is None:
             raise InterpreterError(ErrorCode.FAILED_TO_INVOKE, "Call invoke() to get an output.")
         return self._results[index].tobytes()
 
     def run(self, *arrays: Any) -> list[Array]:
-        """Resizes, allocates, copies and invokes, and gives every output as a new array."""
+        """Runs the model on one array for each input, and returns every output as a new array.
+
+        It does all the separate steps: it resizes the inputs, copies the data, allocates and
+        invokes.
+        """
         self._check_loaded()
         if len(arrays) != len(self._inputs):
             names = ", ".join(repr(tensor.name) for tensor in self._inputs)
@@ -197,7 +227,11 @@ def _prepare(
 
 
 def _as_input(data: Any, tensor: TensorInfo) -> Array:
-    """An array keeps its dtype, as a silent conversion could hide a forgotten quantization."""
+    """Returns the data as an array of the input's dtype.
+
+    An array of another dtype is refused, because converting it silently could hide that the caller
+    forgot to quantize it.
+    """
     if not hasattr(data, "dtype"):
         with contextlib.suppress(TypeError, ValueError):
             return as_array(data, tensor.dtype)

@@ -1,4 +1,4 @@
-"""Rewrites a function in the ops that TFLite has: no loops, no checks, and no float64."""
+"""Rewrites a function to use only ops that TFLite has: no loops, no checks and no float64."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from beamfed.graph.core import Operation, Value, apply
 from beamfed.graph.function import Function, copy_node
 from beamfed.graph.tracing import trace_flat
 
-_MOST_STEPS = 1024  # of a loop, each of which becomes nodes of its own
+_MOST_STEPS = 1024  # A loop is unrolled, so each of its steps adds nodes to the file.
 _ONE_HOT_DTYPES = ("float32", "int32", "int64", "bool", "int8", "uint8")
 
 
@@ -21,19 +21,19 @@ def cannot_export(op: Operation, reason: str = "") -> InputError:
     where = f" at {op.location}" if op.location else ""
     return InputError(
         f"The model cannot be written as .tflite because of its op {op.type}{where}: "
-        f"{reason or 'TFLite has none like it'}. Export it as .npz, which holds any model."
+        f"{reason or 'TFLite has no such operator'}. Export it as .npz, which holds any model."
     )
 
 
 def lower(function: Function) -> Function:
     def run(*inputs: Value) -> list[Value]:
-        return function.interpret(list(map(_narrowed, inputs)), _step)
+        return function.interpret(list(map(_narrowed, inputs)), _lower_node)
 
     return simplify(trace_flat(run, function.parameter_types))
 
 
 def _erf(x: Value) -> Value:
-    """Abramowitz and Stegun 7.1.26."""
+    """Approximates erf by formula 7.1.26 of Abramowitz and Stegun."""
     t, series = 1 / (1 + 0.3275911 * ops.abs(x)), 0.0
     for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
         series = (series + coefficient) * t
@@ -60,8 +60,8 @@ def _narrowed(value: Value) -> Value:
     return ops.cast(value, np.float32) if value.dtype == np.float64 else value
 
 
-def _step(op: Operation, inputs: list[Any]) -> Sequence[Any]:
-    """A sequence is a Python list of its elements here."""
+def _lower_node(op: Operation, inputs: list[Any]) -> Sequence[Any]:
+    """Rewrites one node. A sequence is represented as a Python list of its elements."""
     if op.type in _COMPOSED:
         return [_COMPOSED[op.type](*inputs)]
     if op.type in _ON_BOOLEANS and inputs[0].dtype == np.bool_:
@@ -98,7 +98,7 @@ def _step(op: Operation, inputs: list[Any]) -> Sequence[Any]:
             parts = copy_node(op, [ops.cast(inputs[0], np.int8)])
             return [ops.cast(part, np.bool_) for part in parts]
         case "ArgMax" | "ArgMin" if inputs[0].dtype in (np.int16, np.int64):
-            # TFLite finds the extreme of these dtypes, but not its place.
+            # For these dtypes TFLite can find the extreme value, but not its position.
             x, axis = inputs[0], op.attrs["dimension"]
             x = ops.cast(x, np.int64)
             extreme = (ops.max if op.type == "ArgMax" else ops.min)(x, axis, keepdims=True)
@@ -113,7 +113,7 @@ def _step(op: Operation, inputs: list[Any]) -> Sequence[Any]:
 
 
 def _from_the_start(indices: Value, length: Value) -> Value:
-    """TFLite does not count a negative index from the end."""
+    """Makes negative indices count from the start, because TFLite does not wrap them."""
     indices = indices if indices.dtype == np.int64 else ops.cast(indices, np.int32)
     return ops.where(indices < 0, indices + ops.cast(length, indices.dtype), indices)
 
@@ -131,7 +131,7 @@ def _unrolled(
     order = slice(None, None, -1 if reverse else 1)
     steps = []
     for row in list(zip(*operands[num_carry : num_carry + num_xs], strict=True))[order]:
-        results = body.interpret([*carry, *row, *shared], _step)
+        results = body.interpret([*carry, *row, *shared], _lower_node)
         carry = results[:num_carry]
         steps.append(results[num_carry:])
     return [*carry, *map(list, zip(*steps[order], strict=True))]

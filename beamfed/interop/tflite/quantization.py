@@ -1,4 +1,7 @@
-"""Quantized tensors are held as the floats that they stand for, so float kernels serve them."""
+"""Converts between quantized integers and floats.
+
+We hold a quantized tensor as the floats that it stands for, so that float kernels can run it.
+"""
 
 import numpy as np
 
@@ -6,11 +9,16 @@ from beamfed.graph import ops
 from beamfed.graph.core import Value
 from beamfed.interop.tflite.flatbuffer import FileTensor, Grid
 
-_TIE = 1e-3  # in steps: an average of integers lands on a half, but for float32's rounding
+# An average of integers often lies exactly half way between two steps, but float32 may round it to
+# just below. A value within this many steps of the half counts as a tie.
+_TIE = 1e-3
 
 
 def grid_of(tensor: FileTensor) -> Grid | None:
-    """Wide integers are quantized only as constants, such as a bias."""
+    """Returns the tensor's quantization, if it applies.
+
+    Integers wider than 16 bits count as quantized only if they are constants, such as a bias.
+    """
     return tensor.grid if tensor.dtype.itemsize <= 2 or tensor.value is not None else None
 
 
@@ -25,7 +33,7 @@ def quantize(x: Value, tensor: FileTensor) -> Value:
 
 
 def rounded(x: Value, tensor: FileTensor, is_average: bool = False) -> Value:
-    """The nearest value that the tensor can hold."""
+    """Rounds `x` to the nearest value that the tensor can hold."""
     grid = grid_of(tensor)
     if grid is None:
         return ops.cast(x, np.float32 if tensor.dtype == np.float16 else tensor.dtype)
@@ -34,7 +42,8 @@ def rounded(x: Value, tensor: FileTensor, is_average: bool = False) -> Value:
 
 def _steps(x: Value, tensor: FileTensor, grid: Grid, is_average: bool = False) -> Value:
     steps = ops.cast(x, np.float32) / grid.scale
-    # The integer kernels round halves away from zero: pooling after it adds the zero point.
+    # TFLite's integer kernels round halves away from zero. Average pooling adds the zero point
+    # before it rounds, and the other kernels add it afterwards.
     if is_average:
         q = _away_from_zero(steps + grid.zero_point, _TIE)
     else:

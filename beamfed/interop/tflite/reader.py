@@ -1,7 +1,7 @@
 """Reads a `.tflite` model into the op graph.
 
-The graph is traced for given input shapes. What the file computes about shapes then folds into
-constants, and a resized input is simply traced again.
+The graph is traced for given input shapes, so the file's computations on shapes fold into
+constants. When an input is resized, the graph is traced again.
 """
 
 import dataclasses
@@ -23,10 +23,10 @@ from beamfed.interop.tflite.operators import OPERATORS, Node
 from beamfed.interop.tflite.operators.arithmetic import ACTIVATIONS
 from beamfed.records.tensors import Array
 
-# A result may exceed the size that the file declares for it, which can be stale, but not wildly.
+# A file's declared sizes can be stale, so a result may exceed its declared size by this much.
 _SPARE_FACTOR, _SPARE_ELEMENTS = 16, 2**22
 
-# For each kind of layer, its name and those of its inputs.
+# For each kind of layer, the names for the layer and its inputs, from which weights are named.
 _LAYERS = {
     "CONV_2D": ("conv", ("input", "kernel", "bias")),
     "DEPTHWISE_CONV_2D": ("depthwise", ("input", "kernel", "bias")),
@@ -42,7 +42,7 @@ class NodeError(ValueError):
 
 
 def unsupported(file: ModelFile) -> list[str]:
-    """The operators and kinds of tensor that keep the model from running."""
+    """Returns the operators and kinds of tensor in the file that beamfed cannot run."""
     kinds = {f"{tensor.exotic} tensors" for tensor in file.tensors if tensor.exotic}
     return sorted({op.name for op in file.operators} - OPERATORS.keys()) + sorted(kinds)
 
@@ -58,7 +58,7 @@ def parse_supported(content: bytes, path: str) -> ModelFile:
 
 
 def check_nodes(file: ModelFile, path: str) -> None:
-    """Refuses a model whose nodes do not fit together."""
+    """Raises an error if a node of the model cannot take its inputs."""
     with refusing_damage(path):
         try:
             translate(file, path)
@@ -69,14 +69,17 @@ def check_nodes(file: ModelFile, path: str) -> None:
 
 
 def real_model(content: bytes, path: str) -> SavedModel:
-    """The model at its file's shapes. It takes and gives floats in place of quantized values."""
+    """Returns the model at its file's shapes, with floats for quantized inputs and outputs."""
     file = parse_supported(content, path)
     with refusing_damage(path):
         return translate(file, path, real=True)
 
 
 def float_model(content: bytes, path: str) -> SavedModel:
-    """The same for a model to be trained, which rounding would leave with no gradient."""
+    """Returns the model at its file's shapes, for training.
+
+    A quantized model is refused, because rounding has no gradient.
+    """
     file = parse_supported(content, path)
     if any(map(quantization.grid_of, file.tensors)):
         raise InputError(f"{path} is quantized, and cannot be trained. Give its float version.")
@@ -87,7 +90,13 @@ def float_model(content: bytes, path: str) -> SavedModel:
 def translate(
     file: ModelFile, path: str, shapes: Sequence[Sequence[int]] | None = None, real: bool = False
 ) -> SavedModel:
-    """With no `shapes`, it uses the file's own, and holds each result to the size declared."""
+    """Traces the file's graph.
+
+    Args:
+      shapes: The shapes of the inputs. If None, the file's own shapes are used, and each result is
+        checked against the size that the file declares for it.
+      real: Whether the model takes and gives floats in place of quantized integers.
+    """
     names = weight_names(file)
     constants = _constants(file)
     weights = {name: constants[number] for number, name in names.items()}
@@ -122,10 +131,11 @@ def translate(
 
 
 def weight_names(file: ModelFile) -> dict[int, str]:
-    """Names such as `conv1/kernel` for the float constants, by tensor.
+    """Returns a name such as `conv1/kernel` for each weight, by the index of its tensor.
 
-    The file's own names are a converter's, often `arith.constant3` or a line long. Scalars, such
-    as an epsilon or an exponent, are no weights.
+    We do not use the file's own names, which come from a converter and are often like
+    `arith.constant3` or a whole line long. The weights are the float or quantized constants, except
+    for scalars such as an epsilon or an exponent.
     """
     origins = {op.outputs[0]: op.inputs[0] for op in file.operators if _only_widens(op)}
     names: dict[int, str] = {}
@@ -166,7 +176,7 @@ def _apply(
     if not all(number in values for number in op.inputs if number != -1):
         raise ValueError("it uses a tensor that nothing has computed")
     given = [values.get(number) for number in op.inputs]
-    if op.name == "CAST":  # It converts the stored integers, whatever they stand for.
+    if op.name == "CAST":  # CAST converts the stored integers, and ignores their quantization.
         given = [quantization.quantize(given[0], file.tensors[op.inputs[0]])]
     present = [value for value in given if value is not None]
     node = Node(op, given, _most_elements(file, *op.inputs, *op.outputs) if bounded else math.inf)
@@ -184,7 +194,7 @@ def _apply(
             for y, number in zip(results, op.outputs, strict=True)
         ]
 
-    # Traced apart first, so that the sizes are checked before any constant is folded.
+    # We trace the node alone first, to check the sizes before any constant is folded.
     function = trace_flat(compute, [type_of(value) for value in present])
     for inner in function.operations:
         for output in inner.outputs:

@@ -28,7 +28,7 @@ _WIDE = (*_NUMBER, "int64")
 _STORED = (*_WIDE, "bool", "int8", "int16", "uint8")
 _CASTABLE = (*_STORED, "uint16", "uint32", "float16", "float64")
 
-# For the ops that TFLite has as they are: its name, and the dtypes that its kernel takes.
+# For each op that TFLite has an equivalent of: TFLite's name, and the dtypes that its kernel takes.
 _SAME: dict[str, tuple[str, tuple[str, ...]]] = {
     "Abs": ("ABS", _NUMBER),
     "Add": ("ADD", _WIDE),
@@ -100,7 +100,8 @@ def to_tflite(saved: SavedModel) -> bytes:
     for name, value in zip(saved.outputs, function.results, strict=True):
         slot = writer.slot(value)
         if slot in (*inputs, *outputs) or writer.tensors[slot].value is not None:
-            slot = writer.emit("CAST", [slot], value)  # a copy, to have a name of its own
+            # Copy it, so that the output has its own name.
+            slot = writer.emit("CAST", [slot], value)
         writer.tensors[slot] = dataclasses.replace(writer.tensors[slot], name=name)
         outputs.append(int(slot))
     return serialize(ModelFile(writer.tensors, writer.operators, inputs, tuple(outputs)))
@@ -123,19 +124,19 @@ class _Writer(Emitter):
         dtypes = _SAME[op.type][1] if op.type in _SAME else _STORED
         for value in op.inputs:
             if value.dtype.name not in dtypes or value.shape is None:
-                raise cannot_export(op, f"TFLite's does not take {value.type}")
+                raise cannot_export(op, f"TFLite's operator does not take {value.type}")
         most = _FEWER_AXES.get(op.type, _MOST_AXES)
         if any(len(value.shape or ()) > most for value in (*op.inputs, *op.outputs)):
-            raise cannot_export(op, f"TFLite's takes at most {most} axes")
+            raise cannot_export(op, f"TFLite's operator takes at most {most} axes")
         if op.type == "Cast" and op.outputs[0].dtype.name not in dtypes:
-            raise cannot_export(op, f"TFLite's does not give {op.outputs[0].dtype}")
+            raise cannot_export(op, f"TFLite's operator does not give {op.outputs[0].dtype}")
         found = _WRITERS.get(op.type, _write_same)(self, op, *op.inputs)
         if found is not None:
             slots = found if isinstance(found, list) else [found]
             self.slots.update(zip(op.outputs, slots, strict=True))
 
     def layer(self, name: str, inputs: list[Value], y: Output, table: str, **options: Any) -> None:
-        """Emits an operator that gives `y`, and takes in an activation that follows it."""
+        """Emits an operator that gives `y`, fused with any ReLU or ReLU6 that follows it."""
         activation = tflite.ActivationFunctionType.NONE
         if y.dtype == np.float32 and (relu := self._only_user(y, "Relu")):
             y, activation = self._fuse(relu), tflite.ActivationFunctionType.RELU
@@ -146,7 +147,10 @@ class _Writer(Emitter):
         self.slots[y] = self.emit(name, inputs, y, table, **options)
 
     def with_bias(self, y: Output) -> tuple[Output, Value]:
-        """The sum of `y` and a bias, and that bias; zeros if none follows."""
+        """Fuses a bias that is added to `y`, and returns the sum and the bias.
+
+        If no bias follows, it returns `y` and zeros.
+        """
         channels = y.shape[-1] if y.shape else None
         if add := self._only_user(y, "Add"):
             bias = constant_of(add.inputs[add.inputs[0] == y])
@@ -164,8 +168,8 @@ class _Writer(Emitter):
         return op.outputs[0]
 
 
-# Each takes the writer, the node and its inputs, and gives the slots of its outputs, or None
-# where it has set them itself.
+# Each function takes the writer, the node and its inputs. It returns the slots of the outputs, or
+# None if it has recorded them in the writer itself.
 _WRITERS: dict[str, Callable[..., Any]] = {}
 
 
@@ -188,7 +192,7 @@ def _write_same(out: _Writer, op: Operation, *inputs: Output) -> Slot | None:
 @_writes("MatMul")
 def _matmul(out: _Writer, op: Operation, a: Output, b: Output) -> Slot | None:
     if a.dtype != np.float32:
-        raise cannot_export(op, f"TFLite's does not take {a.type}")
+        raise cannot_export(op, f"TFLite's operator does not take {a.type}")
     flip_a, flip_b = op.attrs["transpose_a"], op.attrs["transpose_b"]
     weights = constant_of(b)
     if weights is None or weights.ndim != 2 or flip_a:
@@ -223,7 +227,7 @@ def _transposed_conv(
 ) -> Slot:
     y, strides, padding = op.outputs[0], op.attrs["strides"], op.attrs["padding"]
     if op.attrs["dilations"] != (1, 1):
-        raise cannot_export(op, "TFLite's has no dilation")
+        raise cannot_export(op, "TFLite's operator has no dilation")
     dims = list(join_shape(op.attrs["shape"], sizes))
     widths = [(0, 0)] * 2 if isinstance(padding, str) else padding
     if any(map(any, widths)):  # The whole result is made, and then cropped.
@@ -258,7 +262,11 @@ def _pool(out: _Writer, op: Operation, x: Output) -> None:
 def _padded(
     out: _Writer, op: Operation, x: Output, size: Any, filler: float
 ) -> tuple[Value, dict[str, Any]]:
-    """TFLite pads only as SAME or VALID. Any other padding is an operator of its own."""
+    """Returns the image and the options for a windowed operator.
+
+    TFLite's operators pad only as SAME or VALID, so any other padding is emitted as a separate
+    operator.
+    """
     strides, padding = op.attrs["strides"], op.attrs["padding"]
     dims, image = TensorType(x.dtype, x.shape).dims, x
     if not isinstance(padding, str):

@@ -1,1 +1,1 @@
-"""A PyTorch module as a model."""
+"""Imports a PyTorch module as a model."""

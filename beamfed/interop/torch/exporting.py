@@ -22,11 +22,14 @@ from beamfed.records.tensors import Array, DType
 
 _SIZES = torch.SymInt | torch.SymFloat | torch.SymBool
 _OF_THE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "generator"}
-_PREFIX = "module."  # of the names within `Logits`
+_PREFIX = "module."  # Names in the wrapped module have this prefix within `Logits`.
 
 
 class Logits(torch.nn.Module):
-    """Calls a module with its inputs under these keywords, or else with one by position."""
+    """Wraps a module so that it takes a list of inputs and returns only its logits.
+
+    The inputs are passed under `keywords`, or by position if there are no keywords.
+    """
 
     def __init__(self, module: Any, keywords: Collection[str]) -> None:
         super().__init__()
@@ -49,7 +52,7 @@ class Logits(torch.nn.Module):
 
 
 def export(root: Logits, examples: list[Any], free_axes: list[list[int]]) -> Program:
-    """The program of `root`, which holds for any lengths of the free axes of each input."""
+    """Traces `root` into a program that works for any lengths of each input's `free_axes`."""
     shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in free_axes]
     try:
         with _quietly():
@@ -58,7 +61,7 @@ def export(root: Logits, examples: list[Any], free_axes: list[list[int]]) -> Pro
                     root, (examples,), dynamic_shapes=(shapes,), strict=False
                 )
             exported = exported.run_decompositions(_decompositions())
-    except Exception as error:  # `forward` is the user's code, run on stand-ins
+    except Exception as error:  # `forward` is the user's code, so it may raise anything.
         raise _untraceable(error, root.module) from error
     program = _read(exported, root.module)
     for found, axes in zip(program.inputs.values(), free_axes, strict=True):
@@ -73,21 +76,21 @@ def export(root: Logits, examples: list[Any], free_axes: list[list[int]]) -> Pro
 
 
 def as_array(tensor: Any) -> Array:
-    """A view that cannot be written to, so that nothing has to copy it."""
+    """Returns a read-only NumPy view of the tensor, so that nothing has to copy it."""
     array: Array = tensor.detach().numpy()
     array.flags.writeable = False
     return array
 
 
 def first_names(module: Any) -> dict[int, str]:
-    """The first name that each tensor has in the state_dict, by the tensor's id."""
+    """Returns the first name that each tensor has in the state_dict, by the tensor's id."""
     tensors = module.state_dict(keep_vars=True)
     return {id(tensor): name for name, tensor in reversed(tensors.items())}
 
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """When it fails, PyTorch logs a traceback and prints its partial graph."""
+    """Silences PyTorch, which logs a traceback and prints a partial graph when an export fails."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -98,7 +101,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _untraceable(error: Exception, module: Any) -> InputError:
-    """Names the innermost of the module's layers whose `forward` was running."""
+    """Returns an error that names the innermost layer whose `forward` was running."""
     paths = {id(layer): path for path, layer in module.named_modules()}
     culprit, step = module, error.__traceback__
     while step:
@@ -116,7 +119,7 @@ def _untraceable(error: Exception, module: Any) -> InputError:
 
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
-    """PyTorch rewrites each op that has no rule here in terms of simpler ones."""
+    """Returns PyTorch's rewrites into simpler ops, for the ops that we have no rule for."""
     table = torch.export.default_decompositions().materialize()
     resizes = [torch.ops.aten.upsample_nearest2d.vec, torch.ops.aten.upsample_bilinear2d.vec]
     table |= torch._decomp.get_decompositions(resizes)
@@ -135,10 +138,10 @@ def _read(exported: Any, module: Any) -> Program:
     names = {_PREFIX + name: first[id(tensor)] for name, tensor in own.items()}
     sources = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
     changed = {name: new for new, name in signature.buffers_to_mutate.items()}
-    for name in (changed.keys() - names.keys()) | set(signature.parameters_to_mutate.values()):
+    if illegal := (changed.keys() - names.keys()) | set(signature.parameters_to_mutate.values()):
         raise InputError(
-            f"{SOURCE} changes '{name.removeprefix(_PREFIX)}' as it runs. It may change only "
-            "buffers that are in its state_dict."
+            f"{SOURCE} changes '{min(illegal).removeprefix(_PREFIX)}' as it runs. It may change "
+            "only buffers that are in its state_dict."
         )
     (output,) = signature.user_outputs
     needed = _ancestors([nodes[name] for name in (output, *changed.values())])
@@ -168,7 +171,10 @@ def _ancestors(results: list[Any]) -> set[Any]:
 
 
 def _is_computed(node: Any) -> bool:
-    """Arithmetic on sizes is not, since each size comes with its formula."""
+    """Returns whether the program needs this node.
+
+    Arithmetic on sizes is left out, because each size comes with its own formula.
+    """
     if node.op != "call_function":
         return False
     is_item = _name_of(node.target).startswith(("_local_scalar_dense.", "item."))
@@ -197,7 +203,7 @@ def _node(node: Any) -> Node:
 
 
 def _place(node: Any) -> str:
-    """The function that the user called, and the innermost module that it was in."""
+    """Names the function that the user called and the innermost module around it, for errors."""
     called = node.meta.get("torch_fn", ("", _name_of(node.target).partition(".")[0]))[1]
     path, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
     is_inner = path.startswith(_PREFIX)
@@ -229,7 +235,7 @@ def _tensor_result(tensor: Any) -> Result:
 
 
 def _dtype(dtype: Any) -> DType:
-    """Half precision is computed as float32, like the weights."""
+    """Returns the NumPy dtype to compute in. Half precision becomes float32, as the weights do."""
     if dtype.is_complex:
         raise TypeError("complex numbers are not supported")
     is_narrow = dtype.is_floating_point and dtype.itemsize < 4
@@ -241,7 +247,7 @@ def _widened(tensor: Any) -> Any:
 
 
 def _guards(inputs: list[Any]) -> list[Guard]:
-    """What tracing assumed of the free sizes, as when `forward` branches on one."""
+    """Returns what tracing assumed about the free sizes, such as a branch that `forward` took."""
     free = [(axis, d) for x in inputs for axis, d in enumerate(x.shape) if isinstance(d, _SIZES)]
     if not free:
         return []

@@ -80,7 +80,7 @@ def parts_of(formula: Formula) -> Iterator[Formula]:
 
 
 def evaluate(formula: Formula, symbols: Mapping[Symbol, Value]) -> Value:
-    """A Python number if all that the formula needs is known, and otherwise a traced scalar."""
+    """Returns the formula's value: a Python number if it is known, or else a traced scalar."""
     if isinstance(formula, Symbol):
         if formula not in symbols:
             raise ValueError("it needs a size that does not follow from the shapes of the inputs")

@@ -1,4 +1,4 @@
-"""A `torch.nn.Module` as a model, and trained weights as its `state_dict`.
+"""Turns a `torch.nn.Module` into a model, and trained weights back into its `state_dict`.
 
 The module is traced into the op graph on the driver, so workers need no PyTorch.
 """
@@ -17,14 +17,17 @@ from beamfed.records.tensors import Array
 
 
 def from_torch(module: Any, input_shape: Sequence[int] | None = None) -> Model:
-    """A model that starts from the module's weights, under their `state_dict` names.
+    """Returns a model that starts from a PyTorch module's weights, under their `state_dict` names.
 
-    Array columns that are named like the parameters of `forward` are passed as they are.
-    Otherwise it gets the features as one tensor. It returns logits, or a result with `.logits`.
+    If array columns are named like the parameters of `forward`, they are passed as they are.
+    Otherwise `forward` gets the features as one tensor. It must return logits, or a result that has
+    `.logits`. Parameters with `requires_grad=False` are frozen.
 
-    `input_shape` is the shape of one example as `forward` wants it, such as (1, 28, 28). Without
-    it, the first that fits is taken of: the data's own, channels first, and flat. Parameters with
-    `requires_grad=False` are frozen. The module itself is never changed.
+    Args:
+      module: A `torch.nn.Module`. It is copied, and never changed.
+      input_shape: The shape of one example as `forward` wants it, such as (1, 28, 28). By default
+        it is the first of these on which the module runs: the data's own shape, that shape with a
+        channel axis in front, channels first, flat, and a square image.
     """
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(module, torch.nn.Module):
@@ -36,7 +39,7 @@ def from_torch(module: Any, input_shape: Sequence[int] | None = None) -> Model:
 
 
 def to_state_dict(weights: Mapping[str, Array]) -> dict[str, Any]:
-    """The weights of a run of `from_torch(module)`, for `module.load_state_dict`."""
+    """Converts the weights of a run of `from_torch(module)` for `module.load_state_dict`."""
     try:
         import torch
     except ImportError:

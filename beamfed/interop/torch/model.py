@@ -1,4 +1,4 @@
-"""A module as a model: the columns that it takes, its weights, and its call."""
+"""Wraps a PyTorch module as a `model(net, x)`, which chooses columns and declares weights."""
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,7 +29,7 @@ class ModuleAsModel:
         if named:
             # `forward(x)` may want all the features, though one of them is called x.
             return named if runs_on(_inputs(named, [offered[named[0]]])) else ()
-        # A lone column of integers stays so if the module cannot take floats.
+        # A lone column of integers is passed as integers if the module cannot take floats.
         (name, only), *others = offered.items()
         if others or only.dtype.kind != "i":
             return ()
@@ -46,7 +46,7 @@ class ModuleAsModel:
         return as_logits(program.run(net, self._declare(net, program), batch), net.outputs, SOURCE)
 
     def _declare(self, net: Net, program: Program) -> dict[str, Value]:
-        """Every entry of the state_dict, used or not, so that all of it loads back."""
+        """Declares every entry of the state_dict, even unused ones, so that all load back."""
         weights = {}
         for name, first in self._snapshot.first_names.items():
             value = self._snapshot.weights[first]
@@ -60,7 +60,10 @@ class ModuleAsModel:
 
 
 def _parameters(module: Any) -> dict[str, bool]:
-    """Whether `forward` requires each of its parameters. PEFT's passes on those of its base."""
+    """Returns the parameters of `forward`, each with whether it is required.
+
+    A PEFT wrapper passes its arguments on to its base model, so the base's parameters count too.
+    """
     wrapped = [module.get_base_model()] if hasattr(module, "get_base_model") else []
     found: dict[str, bool] = {}
     for layer in (*wrapped, module):
@@ -71,7 +74,7 @@ def _parameters(module: Any) -> dict[str, bool]:
 
 
 def _named_columns(parameters: Mapping[str, bool], offered: Mapping[str, TensorType]) -> list[str]:
-    """The columns that are named like parameters, or none if they are not enough for a call."""
+    """Returns the columns that are named like parameters, or [] if they are too few for a call."""
     required = [name for name, is_required in parameters.items() if is_required]
     arrays = [name for name in parameters if name in offered and len(offered[name].dims) > 1]
     if len(required) < 2:

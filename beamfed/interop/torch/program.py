@@ -1,4 +1,4 @@
-"""What `torch.export` found, as plain data that needs no PyTorch, and its replay as graph ops."""
+"""The result of `torch.export` as plain data that needs no PyTorch, and its replay as graph ops."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,8 +14,8 @@ from beamfed.interop.torch.operators import Call, find_rule
 from beamfed.records.tensors import Array, DType
 
 SOURCE = "The PyTorch module"
-# A tensor with several names is one weight. For each further name, a weight called
-# "tied:OTHER=FIRST" tells `to_state_dict`, which sees nothing but the weights.
+# A tensor with several names is one weight, under its first name. `to_state_dict` sees only the
+# weights, so we record each further name as a placeholder weight called "tied:OTHER=FIRST".
 TIED = "tied:"
 _USUAL_SIZES = range(2, 257)
 
@@ -98,7 +98,7 @@ class Program:
         return resolve(self.output)
 
     def check_batch_sizes(self) -> None:
-        """Refuses now a `forward` that branches on a usual batch size."""
+        """Raises an error before training if `forward` branches on a usual batch size."""
         batch = next(iter(self.inputs.values())).shape[0]
         assert isinstance(batch, Symbol)
         for guard in self.guards:
@@ -126,7 +126,10 @@ class Program:
 
 
 def _conformed(x: Value, wanted: Result, symbols: dict[Symbol, Value]) -> Value:
-    """`x` with PyTorch's dtype and every dimension that PyTorch knows. Binds any new symbols."""
+    """Returns `x` with the dtype and the known dimensions that PyTorch gives it.
+
+    Any symbol in the wanted shape that is new is added to `symbols`.
+    """
     x = ops.cast(x, wanted.dtype)
     if x.ndim != len(wanted.shape):
         raise ValueError(f"it gives {x.ndim} axes here, and {len(wanted.shape)} in PyTorch")

@@ -20,12 +20,12 @@ from beamfed.interop.torch.operators.random import DRAWS
 from beamfed.interop.torch.program import SOURCE, Program
 from beamfed.records.tensors import Array
 
-_PROBE_LENGTH = 32  # of an axis that may have any
+_PROBE_LENGTH = 32  # the length that a random test input has along an axis of free length
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """How `forward` is called: with a batch of each type. With no keywords, by position."""
+    """The batch types that `forward` is called with, by keyword or, if none, by position."""
 
     keywords: tuple[str, ...]
     types: tuple[TensorType, ...]
@@ -50,7 +50,7 @@ class Snapshot:
         self._programs: dict[tuple[Inputs, bool], Program] = {}
 
     def arranged(self, given: Inputs) -> Inputs:
-        """The inputs, with the first in the first of its shapes on which PyTorch runs."""
+        """Returns the inputs, with the first one in the first shape that the module runs on."""
         if given not in self._arranged:
             self._arranged[given] = self._first_that_runs(given)
         return self._arranged[given]
@@ -102,7 +102,8 @@ class Snapshot:
         root = self._root(inputs, training=False)
         # The buffers are copies, since `forward` may change them.
         buffers = {name: buffer.clone() for name, buffer in root.named_buffers()}
-        # Under any mode, nn.Transformer avoids a fast path that has other values at the padding.
+        # Any function mode makes nn.Transformer skip its fast path, which gives different values at
+        # padded steps.
         with torch.no_grad(), torch.random.fork_rng([]), torch.overrides.BaseTorchFunctionMode():
             y = torch.func.functional_call(root, buffers, (list(map(torch.tensor, arrays)),))
         if y.shape[:1] != (count := len(arrays[0]),):
@@ -110,7 +111,10 @@ class Snapshot:
         return as_array(y.float())
 
     def _compare(self, program: Program, inputs: Inputs) -> None:
-        """On another batch size than the traced one."""
+        """Raises an error if the program and PyTorch disagree on a random batch.
+
+        The batch has another size than the one that was traced.
+        """
         arrays = _probes(inputs, 3)
         expected = self._in_pytorch(inputs, arrays)
 
@@ -131,7 +135,10 @@ class Snapshot:
 
 
 def _probes(inputs: Inputs, count: int) -> list[Array]:
-    """Integers are 0 or 1, which every embedding has rows for, and which suit a mask."""
+    """Returns a random batch of `count` examples for each input.
+
+    Integers are 0 or 1, because every embedding has those rows and a mask takes those values.
+    """
     rng, found = np.random.default_rng(0), []
     for kind in inputs.types:
         values = 2 * rng.random((count, *(d or _PROBE_LENGTH for d in kind.dims[1:])))

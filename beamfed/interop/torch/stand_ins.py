@@ -1,4 +1,4 @@
-"""Equivalents for the few usual things that `torch.export` cannot trace for every size."""
+"""Replacements for a few common PyTorch functions that `torch.export` cannot trace for any size."""
 
 import contextlib
 import functools
@@ -11,8 +11,8 @@ import torch
 
 _BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
 
-# These ops of ours are only ever traced. PyTorch would unroll a recurrent layer for one length,
-# and would spend most of an export on working out the shapes within the other two.
+# These custom ops are only traced, never run. Without them, PyTorch would unroll a recurrent layer
+# for one length, and would spend most of an export on the shapes inside batch norm and hardswish.
 torch.library.define(
     "beamfed::recurrent",
     "(str cell, Tensor x, Tensor[] start, Tensor[] weights, bool has_biases, int depth, "
@@ -81,17 +81,17 @@ class _Equivalents(torch.overrides.TorchFunctionMode):
 
 
 def _length(value: Any) -> Any:
-    """Python's own `len` must give an int, which would fix the batch size."""
+    """Replaces `len`, which must return an int and so would fix the batch size."""
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 
 def _is_said_to_be_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
-    """PyTorch's own looks into the mask, only to choose a quicker kernel."""
+    """Replaces PyTorch's test, which reads the mask's values only to choose a faster kernel."""
     return bool(is_causal)
 
 
 def _cumulative_batch_norm(layer: Any, x: Any) -> Any:
-    """PyTorch's own reads the number of batches into Python."""
+    """Replaces batch norm with `momentum=None`, which reads the batch count into Python."""
     running = layer.running_mean, layer.running_var
     before = [statistic.clone() for statistic in running]
     with mock.patch.object(layer, "momentum", 1.0):
@@ -102,7 +102,11 @@ def _cumulative_batch_norm(layer: Any, x: Any) -> Any:
 
 
 class _Again(torch.nn.Module):
-    """Calls a layer that is registered elsewhere. A buffer that changes may have only one name."""
+    """Calls a layer that is registered elsewhere in the module.
+
+    It hides the layer's second name, because an export allows only one name for a buffer that
+    changes.
+    """
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
@@ -137,7 +141,7 @@ def _patches(root: Any) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def traceable(root: Any) -> Iterator[None]:
-    """Within this, `root` uses the equivalents."""
+    """Makes `root` use the replacements, within the context."""
     with contextlib.ExitStack() as stack:
         for patch in list(_patches(root)):
             stack.enter_context(patch)

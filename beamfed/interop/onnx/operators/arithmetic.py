@@ -137,7 +137,10 @@ def _softmax_like(function: Callable[..., Value]) -> Callable[..., Value]:
 
 
 def _log_softmax(x: Value, axis: int = -1) -> Value:
-    """ONNX wants the tiny logarithm of a probability near 1, which log(sum) rounds to 0."""
+    """Computes log-softmax with `log1p`.
+
+    ONNX expects the tiny logarithm of a probability near 1, which log(sum) would round to 0.
+    """
     shifted = x - ops.max(x, axis, keepdims=True)
     is_peak = ops.equal(shifted, 0)
     rest = ops.sum(ops.where(is_peak, 0, ops.exp(shifted)), axis, keepdims=True)

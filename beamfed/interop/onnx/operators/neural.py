@@ -15,7 +15,7 @@ _PLANAR = "one or two spatial axes"
 
 
 def _pads(auto_pad: str, pads: Any, x: Value, needed: Callable[[int], int]) -> layers.Pads:
-    """`needed(axis)` is the total padding that the modes SAME ask for."""
+    """Returns each axis's padding. `needed(axis)` is the total that the SAME modes ask for."""
     rank = layers.spatial_rank(x)
     if auto_pad in ("NOTSET", "VALID"):
         pads = pads or [0] * 2 * rank
@@ -213,7 +213,7 @@ def _recurrent(
     direction: str,
     layout: int,
 ) -> list[Value]:
-    """`order` gives, for each of the cell's gates, its place among ONNX's."""
+    """Runs a recurrent layer. `order` has the position among ONNX's gates of each cell gate."""
 
     def reordered(stacked: Value) -> Value:
         gates = ops.split(stacked, len(order))

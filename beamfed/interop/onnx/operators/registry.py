@@ -1,7 +1,8 @@
-"""An importer is a function of an ONNX node's inputs and attributes, under ONNX's names.
+"""The table of importers. An importer turns one kind of ONNX node into graph ops.
 
-What moved from an attribute to an input between opsets is one parameter either way. An attribute
-that the function does not name is refused, so none is ever ignored.
+It is a function of the node's inputs, by position, and of its attributes, under ONNX's names. If a
+later opset turned an attribute into an input, one parameter takes either form. An attribute that
+the function does not name is refused, so none is ever ignored.
 """
 
 import functools
@@ -30,13 +31,16 @@ class Node:
 
 @dataclass(frozen=True)
 class Importer:
-    """The inputs named in `fixed` and `sizes` reach the function as flat lists of numbers."""
+    """An importer's function, with the names of those parameters that need special handling.
+
+    The inputs named in `fixed` and `sizes` reach the function as flat lists of numbers.
+    """
 
     function: Callable[..., Any]
-    fixed: list[str]  # must be known at load
-    sizes: list[str]  # may hold traced scalars, such as the batch size
+    fixed: list[str]  # inputs that must be known at load
+    sizes: list[str]  # inputs that may hold traced scalars, such as the batch size
     statistics: list[str]  # weights that no optimizer may change
-    limits: str
+    limits: str  # what it does not support, in the words of docs/interop.md
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -63,7 +67,7 @@ def importer(
 
 
 def widened(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Computes in float32 for a float16 input, whose sums and squares would overflow."""
+    """Makes an importer compute a float16 input in float32, where sums do not overflow."""
 
     @functools.wraps(function)
     def wide(x: Value, *inputs: Value, **attrs: Any) -> Any:

@@ -84,7 +84,10 @@ def _tile(x: Value, repeats: list[Value]) -> Value:
 
 
 def _bounded(index: Value) -> Value:
-    """Exporters write "to the end" as the largest int64, and traced sizes are int32."""
+    """Clips an index to fit int32, the type of traced sizes.
+
+    Exporters write "to the end" as the largest int64.
+    """
     return index if isinstance(index, Output) else max(-(2**30), min(index, 2**30))
 
 

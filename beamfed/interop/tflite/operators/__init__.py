@@ -1,4 +1,4 @@
-"""TFLite's operators, each composed of graph ops. Importing a family adds it to the table."""
+"""TFLite's operators, written with graph ops. Importing a module registers its operators."""
 
 from beamfed.interop.tflite.operators import arithmetic, layers, shapes  # noqa: F401
 from beamfed.interop.tflite.operators.node import OPERATORS, Node

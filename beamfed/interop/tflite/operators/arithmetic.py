@@ -14,7 +14,7 @@ def _relu6(x: Value) -> Value:
     return ops.minimum(ops.relu(x), 6)
 
 
-# By the schema's number for a fused activation.
+# The fused activations, by their numbers in the schema.
 ACTIVATIONS: dict[int, Callable[[Value], Value]] = {
     0: lambda x: x,
     1: ops.relu,
@@ -71,7 +71,7 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "SUB": ops.subtract,
     "TANH": ops.tanh,
     "ZEROS_LIKE": ops.zeros_like,
-    # Every result is then brought to its tensor's dtype and grid, which is all that these do.
+    # These need no work here: the reader converts every result to its tensor's dtype and grid.
     "CAST": lambda x: x,
     "DEQUANTIZE": lambda x: x,
     "QUANTIZE": lambda x: x,
@@ -100,7 +100,7 @@ def _reduce(node: Node, x: Value, _: Value) -> Value:
 
 @operator("SELECT")
 def _select(node: Node, condition: Value, x: Value, y: Value) -> Value:
-    """A vector of conditions chooses whole rows."""
+    """Selects like `where`, except that a vector of conditions chooses whole rows."""
     return ops.where(ops.expand_dims(condition, list(range(condition.ndim, x.ndim))), x, y)
 
 

@@ -12,7 +12,7 @@ from beamfed.interop.tflite.operators.node import Node, operator
 from beamfed.records.tensors import Array
 
 PADDINGS = ("SAME", "VALID")
-_MOST_OVERHANG = 256  # of a window beyond both ends of its image
+_MOST_OVERHANG = 256  # how far a window may reach beyond both ends of its image, in all
 
 
 @operator("FULLY_CONNECTED")
@@ -92,7 +92,10 @@ def _new_lengths(node: Node) -> list[tuple[int, int]]:
 
 
 def _places(node: Node, old: int, new: int) -> Array:
-    """Where each new pixel lies among the old. In float32, so that ties fall as in the runtime."""
+    """Returns the position of each new pixel among the old pixels.
+
+    We compute in float32, so that ties are rounded as LiteRT rounds them.
+    """
     corner = 1 if node["AlignCorners"] and new > 1 else 0
     pixels = np.arange(new, dtype=np.float32) + (0.5 if node["HalfPixelCenters"] else 0)
     places: Array = pixels * (np.float32(old - corner) / np.float32(new - corner))

@@ -1,4 +1,4 @@
-"""What the translation of one operator sees, and the table of translations."""
+"""The table of translations from TFLite's operators to graph ops, and what each one is given."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ import numpy as np
 from beamfed.graph.core import Value
 from beamfed.interop.tflite.flatbuffer import FileOperator
 
-# Takes the node and its inputs, whose shapes are all known. Gives an output, or a list of them.
+# A translation takes the node and its inputs, whose shapes are all known. It returns an output, or
+# a list of outputs.
 Translation: TypeAlias = Callable[..., Any]
 
 OPERATORS: dict[str, Translation] = {}
@@ -17,9 +18,12 @@ OPERATORS: dict[str, Translation] = {}
 
 @dataclass(frozen=True)
 class Node:
+    """One operator of the file. `node["Name"]` is the option of that name, or 0 if it is unset."""
+
     operator: FileOperator
-    values: Sequence[Value]  # arrays, where the file's constants and shapes settle them
-    most_elements: float  # in one tensor; see `reserve`
+    # The inputs. One that depends only on constants and shapes is an array.
+    values: Sequence[Value]
+    most_elements: float  # the most elements that one tensor may have; see `reserve`
 
     def __getitem__(self, option: str) -> Any:
         return self.operator.options.get(option, 0)
@@ -29,7 +33,7 @@ class Node:
         return len(self.operator.outputs)
 
     def constant(self, position: int) -> Any:
-        """An input that sets the shape of the result, as Python numbers."""
+        """Returns an input that must be constant, such as a shape, as Python numbers."""
         value = self.values[position]
         if not isinstance(value, np.ndarray):
             raise NotImplementedError(f"its input {position} must not depend on the data")
@@ -43,7 +47,7 @@ class Node:
         return number
 
     def reserve(self, elements: float) -> None:
-        """Stops a damaged number from taking all memory."""
+        """Raises an error if a tensor would be too large, so a damaged file cannot fill memory."""
         if elements > self.most_elements:
             raise ValueError(f"it would make {elements:,} values, far more than the file declares")
 

@@ -35,7 +35,8 @@ def _reshape(node: Node, x: Value, shape: Value = None) -> Value:
     dims = node.integers(1) if is_input else list(node["NewShape"] or ())
     dims = [] if not is_input and dims == [0] else dims  # an old way to ask for a scalar
     size, wanted = math.prod(x.shape), abs(math.prod(dims))
-    if size % wanted if -1 in dims and wanted else size != wanted:
+    fits = size % wanted == 0 if -1 in dims and wanted else size == wanted
+    if not fits:
         multiple = "a multiple of " if -1 in dims else ""
         raise ValueError(
             f"its input {format_shape(x.shape)} has {size} elements, and its new shape "
@@ -134,7 +135,7 @@ def _range(node: Node, start: Value, *_: Value) -> Value:
 
 @operator("ONE_HOT")
 def _one_hot(node: Node, indices: Value, _: Value, on: Value, off: Value) -> Value:
-    """An index out of range gives a row that is all off."""
+    """Returns one-hot rows. An index out of range gives a row that is all `off`."""
     node.reserve(depth := node.integer(1))
     hot = ops.equal(ops.expand_dims(indices, -1), np.arange(depth, dtype=indices.dtype))
     return ops.moveaxis(ops.where(hot, on, off), -1, node["Axis"])

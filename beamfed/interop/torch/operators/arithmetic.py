@@ -89,7 +89,7 @@ plain({
 
 
 def _axes(dim: Any) -> Any:
-    """To PyTorch, an empty list means every axis."""
+    """Converts PyTorch's `dim`, in which an empty list means every axis."""
     return None if dim == [] else dim
 
 
@@ -171,7 +171,7 @@ plain({
 
 @rule("linear")
 def _linear(call: Call, x: Value, weight: Value, bias: Value) -> Value:
-    """One product of matrices for any number of leading axes, on the weight as it is stored."""
+    """Computes one matrix product for any leading axes, without transposing the stored weight."""
     rows = x if x.ndim == 2 else ops.reshape(x, (-1, ops.size(x, -1)))
     y = MATMUL(rows, weight if weight.ndim == 2 else ops.expand_dims(weight, 0), transpose_b=True)
     y = y if bias is None else y + bias

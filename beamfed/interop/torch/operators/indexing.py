@@ -1,4 +1,4 @@
-"""Ops that read or write at given positions. PyTorch turns `x[...] = y` into the writing ones."""
+"""Ops that read or write at given positions. PyTorch turns `x[...] = y` into an op that writes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ def _index(x: Value, indices: Sequence[Value]) -> Value:
 
 
 def _leading_part(x: Value, like: Value, whole: int | None = None) -> Value:
-    """`x`, cut to the lengths of `like` on all axes but one."""
+    """Returns `x` cut to the lengths of `like`, on every axis but `whole`."""
     for axis in range(x.ndim):
         if axis != whole and (x.shape[axis] is None or x.shape[axis] != like.shape[axis]):
             x = sliced(x, axis, None, ops.size(like, axis))
@@ -28,7 +28,7 @@ def _gather(x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Valu
 
 
 def _put(x: Value, read: Callable[[Value], Value], values: Value, accumulate: bool) -> Value:
-    """`x`, with `values` at the elements that `read` takes from a tensor of its shape."""
+    """Returns `x` with `values` written at the positions that `read` selects from it."""
     flat = ops.ravel(x if x.dtype.kind == "f" else ops.cast(x, np.int64))
     places = read(ops.reshape(ops.arange(ops.size(flat)), ops.shape(x)))
     values = ops.ravel(ops.full(ops.shape(places), values, flat.dtype))

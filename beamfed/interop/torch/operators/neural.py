@@ -97,7 +97,7 @@ def _adaptive(reduce: Callable[..., Value]) -> Callable[..., Value]:
     def pool(x: Value, output_size: Any) -> Value:
         for axis, count in enumerate(_each_axis(output_size, x), 2):
             if not isinstance(count, int) or count == x.shape[axis]:
-                continue  # a traced count is the axis's own length, which `None` asked for
+                continue  # A traced count comes from `None`, which keeps the axis's length.
             if count == 1:
                 x = reduce(x, axis, keepdims=True)
             else:
@@ -110,7 +110,7 @@ def _adaptive(reduce: Callable[..., Value]) -> Callable[..., Value]:
 
 
 def _on_spatial_axes(rank: int, function: Callable[..., Value]) -> Callable[..., Value]:
-    """PyTorch also takes an input with no batch axis."""
+    """Makes `function` also take an input with no batch axis, as PyTorch does."""
 
     def batched(x: Value, *args: Any) -> Value:
         if x.ndim == rank + 2:
@@ -157,7 +157,7 @@ def _group_norm(x: Value, groups: int, weight: Value, bias: Value, eps: float, *
 
 
 def _instance_norm(x: Value, weight: Value, bias: Value, *settings: Any) -> list[Value]:
-    """PyTorch computes it as an untracked batch normalization of one wide example."""
+    """Computes instance norm, which PyTorch exports as batch norm of one wide example."""
     return _batch_norm(x, weight, bias, None, None, *settings)
 
 
@@ -165,14 +165,15 @@ def _batch_norm(
     x: Value, weight: Value, bias: Value, running_mean: Value, running_variance: Value,
     training: bool, momentum: float, eps: float,
 ) -> list[Value]:  # fmt: skip
-    """The result, and the new statistics."""
+    """Returns the result, and the new running mean and variance."""
     running = running_mean, running_variance
     mean, variance = layers.batch_moments(x) if training else running
     y = layers.affine(layers.batch_norm(x, mean, variance, eps), weight, bias)
     if not training or running_mean is None:
         return [y, mean, variance]
     n = ops.size(x) // ops.size(x, 1)
-    # PyTorch refuses a batch of one value. A client's last batch may be one, so it is left out.
+    # PyTorch refuses a batch with one value for each channel. A client's last batch may be like
+    # that, so we accept it and leave the statistics unchanged.
     rate = ops.where(ops.greater(n, 1), momentum, 0.0)
     found = mean, variance * ops.divide(n, ops.maximum(n - 1, 1))
     pairs = zip(running, found, strict=True)
@@ -207,12 +208,15 @@ def _attention(
     allowed = mask if is_boolean else mask > -np.inf
     scores = scores + _as_bias(allowed, 0 if is_boolean else mask, scores)
     attended = dropout(call.net, ops.softmax(scores), rate) @ value
-    # As in PyTorch, a query that may see no key gives zeros. Padding on the left makes such ones.
+    # As in PyTorch, a query that may see no key gives zeros. Left padding makes such queries.
     return attended * ops.cast(ops.any(allowed, -1, keepdims=True), attended.dtype)
 
 
 def _as_bias(allowed: Value, bias: Value, scores: Value) -> Value:
-    """The lowest float stands for minus infinity, which would make a row with no key NaN."""
+    """Returns `bias` where attention is allowed, and the lowest float elsewhere.
+
+    Minus infinity would turn a row that may see no key into NaN.
+    """
     return ops.where(allowed, bias, np.finfo(scores.dtype).min)
 
 
@@ -234,7 +238,7 @@ def _recurrent(
     has_biases: bool, depth: int, rate: float, training: bool, bidirectional: bool,
     batch_first: bool,
 ) -> list[Value]:  # fmt: skip
-    """Every hidden state of the last layer, and then each part of the last state of all layers."""
+    """Returns every hidden state of the last layer, then each part of all layers' last state."""
     directions, each = 1 + bidirectional, 4 if has_biases else 2
     if len(weights) != depth * directions * each:
         raise ValueError("proj_size is not supported")

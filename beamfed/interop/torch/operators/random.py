@@ -13,7 +13,7 @@ DRAWS = ("bernoulli", "normal_functional", "rand", "rand_like", "randn", "randn_
 
 
 def _key(net: Net) -> Value:
-    """A prediction has no key of its own, so it always gets the same noise."""
+    """Returns a random key. Prediction has no key of its own, so it always gets the same noise."""
     return net.key() if net.training else np.uint64(0)
 
 

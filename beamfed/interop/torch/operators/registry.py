@@ -1,7 +1,8 @@
-"""The table of rules. A rule takes a `Call`, and then the arguments of the op's schema.
+"""The table of rules. A rule computes one ATen op with graph ops.
 
-The options that only describe the result, such as `dtype` and `device`, are left out. The caller
-casts a rule's result to the dtype that PyTorch gives it.
+It takes a `Call`, and then the arguments of the op's schema. Options that only describe the result,
+such as `dtype` and `device`, are left out. The caller casts a rule's result to the dtype that
+PyTorch gives it.
 """
 
 from collections.abc import Callable, Mapping
@@ -39,7 +40,7 @@ def rule(*names: str) -> Callable[[_R], _R]:
 
 
 def plain(functions: Mapping[str, Callable[..., Any]]) -> None:
-    """Registers functions that need no `Call`. A key holds one or more names."""
+    """Registers functions that need no `Call`. A key holds op names, separated by spaces."""
 
     def without_call(function: Callable[..., Any]) -> Rule:
         return lambda _, *args, **kwargs: function(*args, **kwargs)

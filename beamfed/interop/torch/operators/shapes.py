@@ -17,7 +17,7 @@ from beamfed.interop.torch.operators.registry import Call, plain, rule
 
 
 def reshape(x: Value, shape: Sequence[Value]) -> Value:
-    """A lone traced size is written as -1, which spares the ops that would compute it."""
+    """Reshapes `x`. A lone traced size is written as -1, which saves the ops that compute it."""
     traced = [isinstance(size, Output) for size in shape]
     if sum(traced) == 1 and 0 not in itertools.compress(shape, map(operator.not_, traced)):
         shape = [-1 if is_traced else size for size, is_traced in zip(shape, traced, strict=True)]
