@@ -1,4 +1,4 @@
-"""The ways in which beamfed fails, and checks of arguments."""
+"""The errors that beamfed raises, and checks of arguments."""
 
 import difflib
 import importlib
@@ -15,29 +15,33 @@ class InputError(ValueError):
 class JobError(RuntimeError):
     """A job failed while it ran. The command line exits with status 1."""
 
-    run: str | None = None  # the folder of the run that it ended, if any
+    run: str | None = None  # the folder of the run that the error ended, if any
 
 
 class DivergedError(JobError):
-    """Training blew up. The run keeps its sound rounds, and has the status `diverged`."""
+    """Training diverged. The run keeps the rounds before that, and has the status `diverged`."""
 
 
 class GateError(RuntimeError):
-    """A gate did not hold, so nothing was written. The command line exits with status 3."""
+    """A gate's condition was not met, so nothing was written.
+
+    A gate is a check that guards a step, such as `require` on an export. The command line exits
+    with status 3.
+    """
 
     def __init__(self, message: str, findings: Mapping[str, Any] | None = None) -> None:
         super().__init__(message)
-        self.findings = dict(findings or {})  # as JSON
+        self.findings = dict(findings or {})  # what the gate found, as values that JSON can hold
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence naming the nearest known word, with a leading space; empty if none is near."""
+    """Returns " Did you mean X?" for the known word nearest to `word`, or "" if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def import_extra(module: str, extra: str) -> Any:
-    """Imports an optional dependency, or names the extra that brings it."""
+    """Imports an optional dependency. If it is missing, the error names the extra to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -48,6 +52,7 @@ def import_extra(module: str, extra: str) -> Any:
 
 
 def check_format_version(what: str, found: int, supported: int) -> None:
+    """Raises InputError if a stored file's format version is missing or is too new to read."""
     if found > supported:
         raise InputError(
             f"{what} has format version {found}, and this beamfed reads up to version "
@@ -58,6 +63,7 @@ def check_format_version(what: str, found: int, supported: int) -> None:
 
 
 def check_count(what: str, value: int, least: int, most: float = math.inf) -> None:
+    """Raises InputError unless `value` is a whole number from `least` to `most`."""
     if not isinstance(value, numbers.Integral) or not least <= value <= most:
         span = f"at least {least}" if most == math.inf else f"from {least} to {most}"
         raise InputError(f"{what} must be a whole number, {span}, not {value!r}.")

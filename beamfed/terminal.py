@@ -1,4 +1,8 @@
-"""Text for a terminal. Control characters in users' text are shown, and never obeyed."""
+"""Formats text for a terminal.
+
+Control characters in users' text are escaped, so that the terminal shows them and does not act on
+them.
+"""
 
 import contextlib
 import datetime
@@ -17,15 +21,17 @@ _SPELLINGS = {"NaN": "null", "Infinity": "1e999"}
 
 
 def escaped(text: str) -> str:
+    """Returns the text with each unprintable character written as its Python escape."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def escaped_lines(text: str) -> str:
-    """For a message that has line breaks of its own."""
+    """Escapes a message as `escaped` does, but keeps its line breaks."""
     return "\n".join(map(escaped, text.split("\n")))
 
 
 def show(value: object) -> str:
+    """Formats a value for a table, with thousands separators and few decimals."""
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
     if isinstance(value, int) and not isinstance(value, bool):
@@ -34,10 +40,12 @@ def show(value: object) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Returns a number with its noun, such as "1 row" or "1,200 rows"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def in_bytes(count: float) -> str:
+    """Formats a number of bytes in decimal units, such as "1.5 MB"."""
     power = min(int(math.log10(max(count, 1)) // 3), 5)
     return f"{count / 1000**power:.4g} {['B', 'kB', 'MB', 'GB', 'TB', 'PB'][power]}"
 
@@ -55,12 +63,15 @@ def table_lines(rows: Iterable[Sequence[object]]) -> list[str]:
 
 
 def json_text(value: Mapping[str, Any]) -> str:
-    """JSON has no NaN or infinity: NaN becomes null, and an infinity 1e999, which reads as one."""
+    """Returns the value as strict JSON, which has no NaN or infinity.
+
+    NaN is written as null. Infinity is written as 1e999, which parsers read as infinity.
+    """
     return _TEXT_OR_NON_FINITE.sub(lambda m: _SPELLINGS.get(m[0], m[0]), json.dumps(value))
 
 
 class JsonLines(io.TextIOBase):
-    """Stands in for stderr, and passes each line on as an object with its time."""
+    """A replacement for stderr that writes each line as a JSON object with a timestamp."""
 
     encoding = "utf-8"
 

@@ -1,1 +1,1 @@
-"""From users' files to a client store, and from the store to cohorts."""
+"""Reads users' files into a client store, and draws cohorts from the store."""

@@ -1,7 +1,7 @@
-"""Reading each cell by itself, as private work must.
+"""Reads each cell by a fixed rule that does not depend on other cells, as private work must.
 
 Partitioning chooses a column's type from all of its rows, so one client's odd cell can turn
-everyone's numbers into text. A `View` gives a cell the same value in either case.
+everyone's numbers into text. A `View` gives a cell the same value whichever type its column got.
 """
 
 import contextlib
@@ -20,25 +20,30 @@ from beamfed.data.ingest.evidence import Evidence
 from beamfed.data.store import Column
 from beamfed.records.tensors import STRING, Array, DType
 
-# An amount is a number or a date. A name is any cell, with numbers and dates spelt in one way.
-# A whole number cannot be missing, so it is 0 where the cell does not fit.
+# What a view reads cells as. An "amount" is a number or a date. A "name" is any cell as text, with
+# numbers and dates spelt in one standard way. A "whole" number cannot be missing, so a cell that
+# does not fit gives 0. A "form" is one of the codes below, which says what the cell holds.
 Kind = Literal["number", "whole", "date", "amount", "name", "form"]
-# What the kind "form" gives. An undeclared cell would be a number or a date under another rule,
-# or is a list of numbers, which became text because some other row has no such list.
+# UNDECLARED is a cell that would be a number or a date if `decimal` or `date_order` were given. It
+# is also a list of numbers that was stored as text, because some other row has no such list.
 MISSING, WHOLE, FRACTION, DATE, UNDECLARED, WORD, PROSE = FORMS = range(7)
 _MOST_WORDS_OF_A_NAME = 2
 _LIST_OF_NUMBERS = r"^(\[*-?\d[-+.\de]*\]*,? )+-?\d[-+.\de]*\]*$"
-_LAST_SECOND = 2**43  # that NumPy can count in microseconds
+_LAST_SECOND = 2**43  # the latest time that NumPy can count in microseconds
 
 
 @dataclass(frozen=True)
 class Rule:
-    """How numbers and dates are written. With no order, a date must be the same in both."""
+    """How numbers and dates are written.
+
+    Without a `date_order`, a date is read only if it means the same day in both orders.
+    """
 
     decimal: str | None = None
     date_order: str | None = None
 
     def numbers(self, text: pa.Array) -> Array:
+        """Parses each cell as a number, a truth value or a time of day. Other cells give NaN."""
         found = _parsed(self.decimal or ".", text)
         for reading in ("truth", "clock"):
             left = np.isnan(found) & ~cells.is_null(text)
@@ -46,7 +51,9 @@ class Rule:
         return found
 
     def dates(self, text: pa.Array) -> Array:
-        # Only Arrow's quick path reads an hour with no minutes, and any odd cell turns that off.
+        """Parses each cell as a date, in seconds since 1970. Other cells give NaN."""
+        # Only Arrow's fast cast reads an hour without minutes, and one odd cell disables that cast
+        # for the whole column. So we add the minutes first.
         text = pc.replace_substring_regex(
             text, r"^(\d{4}-\d\d-\d\d[T ]\d\d)($|[Z+-].*)", r"\1:00\2"
         )
@@ -56,7 +63,7 @@ class Rule:
         return np.where(one == other, one, np.nan)
 
     def needs_declaring(self, text: pa.Array) -> Array:
-        """Which cells would be read if `decimal` or `date_order` were given."""
+        """Marks the cells that would be parsed if `decimal` or `date_order` were given."""
         others = [] if self.decimal else [","]
         others += [] if self.date_order else RIVALS["date_order"]
         fits = [~np.isnan(_parsed(reading, text)) for reading in others]
@@ -64,7 +71,7 @@ class Rule:
         return found
 
     def reading_for(self, kind: str, evidence: Evidence) -> str | None:
-        """The reading that gives each of these cells its value under this rule, if one does."""
+        """Returns the reading that parses all of these cells as this rule does, or None."""
         fitting = {name for name, fit in evidence.fits.items() if not fit.misses}
         if kind == "number":
             return next((r for r in (self.decimal or ".", "truth", "clock") if r in fitting), None)
@@ -74,7 +81,7 @@ class Rule:
         return "dmy" if agree else None
 
     def agrees_with(self, reading: str, evidence: Evidence) -> bool:
-        """Whether that reading, which fits these cells, gives them this rule's values."""
+        """Whether `reading`, which fits these cells, gives the same values as this rule."""
         kind = READINGS[reading].kind
         own = self.reading_for(kind, evidence)
         option = "decimal" if kind == "number" else "date_order"
@@ -83,7 +90,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class View:
-    """Gives a stored column's cells as one kind. A cell that does not fit is missing."""
+    """A function that reads a stored column as one kind. A cell that does not fit is missing."""
 
     kind: Kind
     rule: Rule
@@ -122,7 +129,8 @@ class View:
         if not self.spellings:
             return {}
         names = self._of_text(cells.clean(pa.array(self.spellings, pa.string())))
-        # A name such as "none" is stored as missing among numbers, so it takes all missing cells.
+        # Among numbers, a word such as "none" is stored as missing. So if such a word is one of the
+        # spellings, every missing cell gets that name.
         pairs = zip(names, self.spellings, strict=True)
         return {name: own for name, own in pairs if name not in self.spellings}
 
@@ -162,7 +170,7 @@ class View:
 
 
 def spelt(values: Array, are_dates: bool) -> Array:
-    """Numbers or dates as text, and empty where they are missing."""
+    """Returns numbers or dates as text. A missing value gives empty text."""
     distinct, places = np.unique(values, return_inverse=True)
     found: Array = np.array([_spell(x, are_dates) for x in distinct], object)[places]
     return found

@@ -1,4 +1,4 @@
-"""The id of a client that several columns name, such as `A/1` for hospital A and ward 1.
+"""Client ids that are made from several columns, such as `A/1` for hospital A and ward 1.
 
 Within a cell, `%` and `/` are escaped as in a URL, so different cells never give the same id.
 """
@@ -12,7 +12,7 @@ _ESCAPES = (("%", "%25"), ("/", "%2F"))
 
 
 def join(columns: Sequence[pa.Array]) -> pa.Array:
-    """The cells of a single column are the ids as they are."""
+    """Joins the columns' cells into one id for each row. A single column is returned as it is."""
     if len(columns) == 1:
         return columns[0]
     for plain, escaped in _ESCAPES:
@@ -21,13 +21,13 @@ def join(columns: Sequence[pa.Array]) -> pa.Array:
 
 
 def complete(ids: pa.Array) -> pa.Array:
-    """Joined ids, with null for each one that lacks a cell."""
+    """Returns the joined ids, with null in place of each id that has an empty cell."""
     nulls = pa.nulls(len(ids), ids.type)  # with a scalar, pyarrow before 24 garbles a slice of text
     return pc.if_else(pc.match_substring_regex(ids, "(^|/)(/|$)"), nulls, ids)
 
 
 def split(ids: pa.Array, count: int) -> list[pa.Array]:
-    """The `count` columns that `join` took; none if the ids were not joined from so many."""
+    """Undoes `join`. Returns no columns if some id does not have exactly `count` cells."""
     if count == 1:
         return [ids]
     cells = pc.split_pattern(ids, "/")

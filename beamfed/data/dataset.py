@@ -1,4 +1,4 @@
-"""`load`, which says what the data is, and `Dataset`, which builds its store."""
+"""`load`, which describes a data set, and `Dataset`, which builds the store of one."""
 
 import dataclasses
 import logging
@@ -35,11 +35,11 @@ _FILE_OPTIONS = ("header", "delimiter", "decimal", "date_order", "encoding", "sp
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset(Settings):
-    """Data and how to read it. `load` makes one."""
+    """A data set and the settings for reading it. Make one with `load`."""
 
     name: str
     _parts: tuple[Part, ...] = field(repr=False)
-    _source: tuple[str, ...] = field(default=(), repr=False)  # none for data in memory
+    _source: tuple[str, ...] = field(default=(), repr=False)  # empty for data in memory
     _store: Store | None = field(default=None, repr=False)
     _public: bool = field(default=False, repr=False)
     # Test data need not name its clients, unless the user gave `client` for this very data.
@@ -49,10 +49,17 @@ class Dataset(Settings):
     def partition(
         self, out: files.PathLike, *, append: bool = False, beam_flags: Sequence[str] = ()
     ) -> Store:
-        """The client store of this data, built at `out` unless it is there or is the source.
+        """Builds the client store of this data, and returns it.
 
-        A store is rebuilt only for other clients or types, or to drop rows that lack the label.
-        With `append`, the data is added to the store at `out`, but for the files that it has.
+        Nothing is built if `out` already holds this store, or if the data was loaded from a store
+        that can be used as it is. Data from a store is rebuilt only to change its clients or its
+        columns' types, or to drop rows that lack the label.
+
+        Args:
+          out: The folder for the store.
+          append: Add the data to the store at `out`, or make that store if there is none. Files
+            that the store already has are skipped.
+          beam_flags: Beam's flags for the pipeline, such as `--runner=FlinkRunner`.
         """
         runner = Runner(beam_flags) if beam_flags else None
         if append:
@@ -60,9 +67,13 @@ class Dataset(Settings):
         return build_store(self, out, runner, labelled=False)
 
     def batches(self, like: Mapping[str, Column] | None = None) -> Iterator[dict[str, Array]]:
-        """Every row in file order, typed as in a store. It writes nothing and skips nothing.
+        """Yields all rows in file order, as dicts of arrays with the types that a store would use.
 
-        Where `client` names columns that the files have, the ids come under those names.
+        It writes nothing and leaves no row out. If `client` names columns that the files have, the
+        client ids are given under those names.
+
+        Args:
+          like: The columns of another store, whose names and types these rows should take.
         """
         reader = in_order.Reader(self._parts, self._request(like), self.name)
         warn_of_reading(self, reader.decided.notes, reader.names_clients)
@@ -75,12 +86,12 @@ class Dataset(Settings):
 
 
 def source_of(data: Dataset) -> tuple[str, ...]:
-    """The paths or the name that it was loaded from."""
+    """Returns the paths or the built-in name that the data was loaded from."""
     return data._source
 
 
 def read_by_rule(data: Dataset) -> Dataset:
-    """For private work, in which no client's cells may decide how another's are read."""
+    """Returns the data set up for private work, where no client's cells affect another's."""
     return dataclasses.replace(data, _by_rule=not data._public)
 
 
@@ -89,24 +100,26 @@ def files_of(data: Dataset) -> list[sources.File]:
 
 
 def paths_of(data: Dataset) -> list[str]:
-    """Where workers must be able to read."""
+    """Returns the paths that workers must be able to read."""
     stores = {part.store.path for part in data._parts if isinstance(part, sources.StoredClients)}
     media = (part.files[0].path for part in data._parts if isinstance(part, folders.Files))
     return [*(file.path for file in files_of(data)), *stores, *media]
 
 
 def is_folder_of_media(data: Dataset) -> bool:
-    return any(isinstance(part, folders.Files) for part in data._parts[:1])
+    return bool(data._parts) and isinstance(data._parts[0], folders.Files)
 
 
 def store_of(data: Dataset) -> Store | None:
-    """The store that it was loaded from, if that serves as it is."""
+    """Returns the store that the data was loaded from, if it can be used without rebuilding."""
     return data._store
 
 
 def as_dataset(data: Dataset | Store) -> Dataset:
     if not isinstance(data, Dataset | Store):
-        raise InputError(f"The data is a store or what bf.load gives, not a {type(data).__name__}.")
+        raise InputError(
+            f"The data must be a store or the result of bf.load, not a {type(data).__name__}."
+        )
     return load(data) if isinstance(data, Store) else data
 
 
@@ -118,11 +131,11 @@ def build_store(
     *,
     labelled: bool = True,
 ) -> Store:
-    """`Dataset.partition` on a runner that is at hand; None is the default one.
+    """Does what `Dataset.partition` does, on the given runner. None means the default runner.
 
-    `like` takes the columns of the training data's store, when this is test data: they are
-    then read with the same names and types, and the rows need not name their clients.
-    `labelled` says that a model will predict the label, so a one-hot label becomes its class.
+    For test data, `like` gives the columns of the training data's store. The rows are then read
+    with the same names and types, and need not name their clients. `labelled` says that a model
+    will predict the label, so a one-hot label is stored as its class number.
     """
     order = order_for(data, out, like, labelled)
     if order is None:
@@ -136,7 +149,8 @@ def build_store(
         runner.check_paths(order.folder, *paths_of(data))
         pipeline.build(order, runner)
     store = orders.open_store(order)
-    attempts.tidy(order.folder)  # a kill may have come just after the manifest
+    # An earlier process may have been killed just after it wrote the manifest.
+    attempts.tidy(order.folder)
     orders.warn_of_findings(store, with_notes=is_new)
     if store.manifest.arbitrary_clients:
         _warn_of_no_clients(data)
@@ -167,9 +181,9 @@ def append_to_store(
 def order_for(
     data: Dataset, out: files.PathLike, like: Mapping[str, Column] | None, labelled: bool
 ) -> orders.Order | None:
-    """What `build_store` is to build. None if the data is a store that serves as it is."""
+    """Returns the order for `build_store`, or None if the data's own store can be used as is."""
     labelled = labelled and data.task not in ("next-token", "unlabelled")
-    if data._store is not None and _agrees(data._store, like):
+    if data._store is not None and _columns_match(data._store, like):
         labels = [data._store.columns[name] for name in label_columns(data)]
         needs_names = data.task == "multilabel" and len(labels) == 1
         is_raw = any(c.shape or (needs_names and not c.summary.name_lists) for c in labels)
@@ -196,7 +210,7 @@ def _warn_of_no_clients(data: Dataset) -> None:
 
 
 def _warn_of_infinite_labels(store: Store) -> None:
-    """Partitioning leaves such rows out, but an older store may have them."""
+    """Warns of infinite labels, which older stores may hold. Partitioning now leaves them out."""
     label = store.columns.get(store.manifest.label)
     if label and label.dtype.kind == "f" and not label.shape and label.summary.missing:
         _log.warning(
@@ -206,8 +220,8 @@ def _warn_of_infinite_labels(store: Store) -> None:
         )
 
 
-def _agrees(store: Store, like: Mapping[str, Column] | None) -> bool:
-    """Whether the store can serve as it is beside the other."""
+def _columns_match(store: Store, like: Mapping[str, Column] | None) -> bool:
+    """Whether the columns that the store shares with `like` have the same names and types."""
     for own, name in respell(store.columns, like or ()).items():
         ours, theirs = store.columns[own], (like or {}).get(name)
         if theirs and (own, ours.dtype, ours.shape) != (name, theirs.dtype, theirs.shape):
@@ -243,35 +257,40 @@ def load(
     channels: int | None = None,
     clip_seconds: float | None = None,
 ) -> Dataset:
-    """Names a data set and says how to read it. Nothing is written until it is partitioned.
+    """Describes a data set and how to read it. Nothing is written until it is partitioned.
 
     Args:
       source: A store; `digits` or `synthetic`; a file, folder or glob, or a list of them; a
         DataFrame, an Arrow table, or a dict of arrays whose first axis is the rows.
       client: The column of client ids. With several, each combination of their cells is a client.
       label: The column to predict, or several. Rows that lack one are counted and left out.
-      client_per_file: Each file is one client.
+      client_per_file: Treat each file as one client.
       split_into: Deal the rows to this many simulated clients; 1 is the centralized baseline.
-      scheme: How to deal them: `iid`, `dirichlet` (by `alpha`; lower is more skewed) or `shards`
-        (`shards_per_client` runs of rows sorted by label). `seed` fixes the deal.
-      features: The model's input columns. By default, all but the label and `exclude`. In
-        both, the name of a nested column covers its fields.
-      task: `classification`, `regression`, `multilabel`, `next-token` or `unlabelled`, in place of
-        the guess.
-      columns: Kinds in place of the guesses, by column: `number`, `date`, or one of `category`,
-        `id`, `text` and `characters`, which keep the cells as they are written.
-      header: Whether a CSV file has a row of names, in place of the guess.
-      delimiter: What separates the cells of a text file, such as `::`, in place of the guess.
-      decimal: `.` or `,`, where a file does not show which `1,234` means.
-      date_order: `dmy` or `mdy`, where a file does not show which `01/02/2024` means.
-      encoding: Of text files that are not in UTF-8, UTF-16 or Windows-1252.
-      split_name: Which split of a TensorFlow Federated database. By default `train`, and `test`
-        for test data.
-      path: Makes each picture or sound file of a folder a row, such as `{client}/{label}/*.png`.
-        Its fields become columns, and its content the column `image` or `audio`.
-      resize: Stretch pictures to so many pixels a side.
-      channels: 1 for grey or 3 for colour. By default, grey if all pictures are.
-      clip_seconds: Cut or pad sound to this length, in place of one that suits most clips.
+      scheme: How `split_into` deals the rows: `iid`, `dirichlet` or `shards`.
+      alpha: The concentration of the `dirichlet` scheme. A lower value skews the labels more.
+      shards_per_client: How many shards each client gets under the `shards` scheme. A shard is
+        a run of consecutive rows, once the rows are sorted by label.
+      features: The model's input columns. By default, they are all but the label and `exclude`.
+        The name of a nested column stands for all of its fields, here and in `exclude`.
+      exclude: The columns that are not inputs of the model.
+      task: `classification`, `regression`, `multilabel`, `next-token` or `unlabelled`. By
+        default, it is guessed from the label.
+      columns: Maps a column's name to its kind, which overrides the guess. A kind is `number`,
+        `date`, or one of `category`, `id`, `text` and `characters`, which keep cells as written.
+      seed: Fixes how `split_into` deals the rows, and the rows of `synthetic`.
+      header: Whether a CSV file has a row of column names. By default, this is guessed.
+      delimiter: What separates the cells of a text file, such as `::`. By default, it is guessed.
+      decimal: The decimal mark, `.` or `,`, for a file that does not show what `1,234` means.
+      date_order: `dmy` or `mdy`, for a file that does not show what `01/02/2024` means.
+      encoding: The encoding of text files that are not in UTF-8, UTF-16 or Windows-1252.
+      split_name: The split of a TensorFlow Federated database, or the sheet of a workbook, to
+        read. By default it is `train`, or `test` for test data.
+      path: A pattern such as `{client}/{label}/*.png`, which makes each matching picture or sound
+        file of a folder a row. The pattern's fields become columns, and the file's content
+        becomes the column `image` or `audio`.
+      resize: Stretch pictures to a square with this many pixels a side.
+      channels: 1 for grey or 3 for colour. By default, it is 1 only if all pictures are grey.
+      clip_seconds: Cut or pad sound to this length. By default, the length suits most clips.
     """
     given: dict[str, Any] = {
         "client": None if client is None else client_setting(_names(client)),
@@ -309,13 +328,16 @@ def load(
     if path is not None:
         raise InputError("`path` describes the files of a folder, and this data is in memory.")
     if client_per_file:
-        raise InputError("client_per_file needs files. Name the column of ids with client=.")
+        raise InputError(
+            "`client_per_file=True` needs files, and this data is in memory. "
+            "Name the column of ids with `client=COL`."
+        )
     part = sources.in_memory(source)
     return Dataset(name=part.name, _parts=(part,), **given)
 
 
 def _names(names: object) -> tuple[str, ...]:
-    """From one name or several."""
+    """Returns a tuple of column names, given one name or several."""
     if isinstance(names, Iterable) and not isinstance(names, str):
         return tuple(map(column_name, names))
     return (column_name(names),)
@@ -344,7 +366,7 @@ def _of_store(store: Store, name: str, given: dict[str, Any]) -> Dataset:
     client = given["client"]
     if given["client_per_file"] and not saved.get("client_per_file"):
         _log.warning("%s has its clients already, so it ignores `client_per_file=True`.", name)
-    if absent := [name for name in client_columns(client) if name not in store.columns]:
+    if absent := [c for c in client_columns(client) if c not in store.columns]:
         if client != client_setting(saved.get("client")):
             _log.warning("%s has its clients already, and no column %r.", store.path, absent[0])
         client = None
@@ -398,7 +420,8 @@ def _of_paths(paths: list[str], given: dict[str, Any]) -> Dataset:
             )
     if len(paths) == 1 and is_store(paths[0]):
         return _of_store(Store(paths[0]), paths[0], given)
-    # A name with a suffix is most often a file, and asking an object store about each is slow.
+    # A remote path with a suffix is most often a file, and asking an object store about each one is
+    # slow. So such paths are not checked.
     for path in paths:
         if not (files.is_remote(path) and os.path.splitext(path)[1]) and is_store(path):
             raise InputError(

@@ -1,4 +1,4 @@
-"""A small local store, kept decoded in memory between rounds."""
+"""Keeps a small local store decoded in memory between rounds."""
 
 import contextlib
 import threading
@@ -12,9 +12,9 @@ from beamfed.records import files
 from beamfed.records.tensors import STRING, Array, storage_dtype
 
 _MOST_BYTES = 1 << 26
-_BYTES_OF_A_TEXT = 64  # that Python needs besides its characters
+_BYTES_OF_A_TEXT = 64  # what Python needs for a string, besides its characters
 _STEP_BYTES = 1 << 21  # decoded at a time
-_SHARE_READ_FIRST = 0.25  # so that a run which reads little of the store never decodes it all
+_SHARE_READ_FIRST = 0.25  # the share of the store that a run must read before all of it is decoded
 
 
 class _Decoded:
@@ -44,7 +44,7 @@ class _Decoded:
 
 
 class RepeatedReader:
-    """Reads some columns as the store does, and from memory once that has proved worthwhile."""
+    """Reads some columns of a store, and keeps them in memory once a run has read enough."""
 
     def __init__(self, store: Store, names: Sequence[str]) -> None:
         self.store, self._names = store, names
@@ -63,11 +63,15 @@ class RepeatedReader:
         return self._decoded is not None
 
     def begin_pass(self) -> None:
-        """Called before each round, so that a single pass over the store decodes nothing twice."""
+        """Decodes the whole store if earlier passes have read enough of it.
+
+        It is called before each round and never during one, so a single pass over the store decodes
+        nothing twice.
+        """
         with self._lock:
             if self._may_decode and self._bytes_read > _SHARE_READ_FIRST * self.stored_bytes:
                 self._may_decode = False
-                # Damage stops a run only when the run comes to a client that it has hit.
+                # A damaged store should stop a run only when the run reads a damaged client.
                 with contextlib.suppress(InputError):
                     self._decoded = _Decoded(self.store, self._names, self.stored_bytes)
 
@@ -78,7 +82,7 @@ class RepeatedReader:
         return sizes
 
     def read(self, positions: Array) -> Clients:
-        """Some clients who all have the same number of rows."""
+        """Reads these clients, which must all have the same number of rows."""
         if self._decoded is not None:
             return self._decoded.read(positions)
         clients = self.store.read(positions, self._names)

@@ -1,4 +1,4 @@
-"""Reading parts of a store's files. Most of them are lists of entries of one size."""
+"""Reads parts of a store's files, most of which are arrays of fixed-size entries."""
 
 import bisect
 import itertools
@@ -12,16 +12,18 @@ from beamfed.errors import InputError
 from beamfed.records import files, tfrecord
 from beamfed.records.tensors import Array, DType
 
-# Up to this many entries for each one wanted, one read beats a read for each.
+# One read of a whole range is faster than a read for each entry, as long as the range has at most
+# this many entries for each one that is wanted.
 _ENTRIES_A_READ = 128
-# A search halves its stretch until so many are left for each key. A request costs more than a read.
+# A binary search halves its stretch of the file until this many entries are left for each key, and
+# then reads them all. It stops sooner in an object store, where each step is a request.
 _ENTRIES_A_SEARCH = 16
 _ENTRIES_A_REMOTE_SEARCH = 4096
 _PROBES_KEPT = 4096
 
 
 def read_checked(path: str, expected: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-    """The bytes at each (offset, length) of a store's file, which must have `expected` bytes."""
+    """Reads each (offset, length) range of a store's file, which must have `expected` bytes."""
     try:
         found, blocks = files.read_ranges(path, ranges)
     except FileNotFoundError:
@@ -36,7 +38,7 @@ def read_checked(path: str, expected: int, ranges: Sequence[tuple[int, int]]) ->
 
 
 def by_shard(numbers: Array, starts: Array) -> Iterator[tuple[int, list[int]]]:
-    """For each run of numbers that lie in one shard: the shard, and their places within it."""
+    """Yields a shard and the places in it, for each run of client numbers in the same shard."""
     shards = np.searchsorted(starts, numbers, side="right") - 1
     pairs = zip(shards.tolist(), (numbers - starts[shards]).tolist(), strict=True)
     for shard, run in itertools.groupby(pairs, key=operator.itemgetter(0)):
@@ -46,7 +48,7 @@ def by_shard(numbers: Array, starts: Array) -> Iterator[tuple[int, list[int]]]:
 class _Stretch(NamedTuple):
     start: int
     stop: int
-    keys: list[int]  # that may lie in it
+    keys: list[int]  # the wanted keys that may lie in this stretch of the file
 
 
 class EntryFile:
@@ -54,7 +56,8 @@ class EntryFile:
 
     def __init__(self, path: str, entry: DType, count: int) -> None:
         self.path, self._entry, self._count = path, entry, count
-        self._probes: dict[int, int] = {}  # keys at the places where every search begins
+        # Caches the keys that the first steps of every search read.
+        self._probes: dict[int, int] = {}
 
     def write(self, entries: Array) -> None:
         assert (entries.dtype, len(entries)) == (self._entry, self._count)
@@ -71,12 +74,13 @@ class EntryFile:
         return found
 
     def search(self, keys: Array) -> Array:
-        """The entries whose first field is one of `keys`. The file is sorted by that field."""
+        """Returns the entries whose first field is in `keys`. The file is sorted by that field."""
         assert self._entry.names
         field = self._entry.names[0]
         keys = np.unique(keys).astype(self._entry[field])
         enough = _ENTRIES_A_REMOTE_SEARCH if files.is_remote(self.path) else _ENTRIES_A_SEARCH
-        short, stretches = [], [_Stretch(0, self._count, keys.tolist())] if self._count else []
+        short = []
+        stretches = [_Stretch(0, self._count, keys.tolist())] if self._count else []
         while stretches:
             long = []
             for stretch in stretches:
@@ -98,7 +102,7 @@ class EntryFile:
             key = probes[middle] if middle in probes else self._probes[middle]
             if (stop - start) * _PROBES_KEPT > self._count:
                 self._probes[middle] = key
-            # Entries of the middle's key may lie on both sides of it.
+            # Entries with the same key as the middle entry may lie on both sides of it.
             yield _Stretch(start, middle, keys[: bisect.bisect_right(keys, key)])
             yield _Stretch(middle, stop, keys[bisect.bisect_left(keys, key) :])
 

@@ -1,4 +1,4 @@
-"""Dividing a store into a training and a test population."""
+"""Divides a store into a training population and a test population, its two sides."""
 
 import functools
 import math
@@ -32,7 +32,7 @@ def usual_mode(store: Store) -> Mode:
 
 
 def hold_out_rows(store: Store, most: int = MOST_TEST_CLIENTS) -> Sides:
-    """The test side is empty if no client is large enough to spare a row."""
+    """Holds out some rows of each client. The test side is empty if no client can spare a row."""
     train, test = (Population(store.clients, rows) for rows in ("train", "test"))
     kept = test.kept_rows(int(store.all_sizes().max(initial=0)))
     assert kept is not None
@@ -40,13 +40,16 @@ def hold_out_rows(store: Store, most: int = MOST_TEST_CLIENTS) -> Sides:
 
 
 def set_aside_validation(train: Population) -> tuple[Population, Population]:
-    """What is left to train on, and the validation rows, which are some of each client's."""
+    """Sets aside some rows of each client. Returns the rest for training, and then those rows."""
     validation = replace(train, rows="validation").at_most(MOST_TEST_CLIENTS)
     return replace(train, spares_validation=True), validation
 
 
 def hold_out_clients(store: Store, spare_folder: str, most: int = MOST_TEST_CLIENTS) -> Sides:
-    """Either side may be empty. A store of format 1 has no keys, so they go in `spare_folder`."""
+    """Holds out the clients with the lowest keys. Either side may be empty.
+
+    A store of format 1 has no keys files, so they are written to `spare_folder`.
+    """
     spare = spare_keys(store, spare_folder)
     train, test = (_ByKey(store.path, store.fingerprint, side, spare) for side in (False, True))
     testers = Population(test.size, locate=test).at_most(most)
@@ -54,7 +57,7 @@ def hold_out_clients(store: Store, spare_folder: str, most: int = MOST_TEST_CLIE
 
 
 def hold_out_by_position(store: Store) -> Sides:
-    """What release 1 held out. Only its unfinished runs go on with this."""
+    """Holds out what release 1 did. This is used only to resume that release's runs."""
     total = store.clients
     if usual_mode(store) == "rows":
         return Sides(Population(total, "train"), Population(total, "test"))
@@ -67,7 +70,10 @@ def hold_out_by_position(store: Store) -> Sides:
 
 @dataclass(frozen=True)
 class _ByKey:
-    """One side's clients, numbered through the shards, and within each by key."""
+    """Maps the members of one side to positions in the store.
+
+    Members are numbered shard by shard, and in order of key within a shard.
+    """
 
     path: str
     fingerprint: str
@@ -116,7 +122,11 @@ def shards_with_keys(path: str, fingerprint: str, spare_folder: str | None) -> l
 
 
 def spare_keys(store: Store, spare_folder: str) -> str | None:
-    """Where the keys are of a store that has none. It is left as it is: it may be read-only."""
+    """Returns the folder with the keys of a format 1 store, and writes them there if needed.
+
+    The store itself is not changed, since it may be read-only. Returns None for a later format,
+    which has its own keys.
+    """
     if store.manifest.format_version > 1:
         return None
     folder = files.join(spare_folder, store.fingerprint[:16])
@@ -130,7 +140,8 @@ def add_keys(store: Store, folder: str) -> list[pb.Shard]:
     """Writes the keys of a store of format 1, and returns its shards as format 2 describes them."""
     shards, first = pb.StoreManifest(shards=store.manifest.shards).shards, 0
     for shard in shards:
-        positions = range(first, first := first + shard.clients)
+        positions = range(first, first + shard.clients)
+        first += shard.clients
         ids = []
         for start in range(0, shard.clients, _CLIENTS_A_READ):
             ids += store.read(positions[start : start + _CLIENTS_A_READ], []).ids
@@ -140,7 +151,7 @@ def add_keys(store: Store, folder: str) -> list[pb.Shard]:
 
 @dataclass(frozen=True)
 class _ByPosition:
-    """A stretch of a fixed order that is spread evenly over the store."""
+    """Maps members to positions, from place `start` of a fixed order that spans the store."""
 
     total: int
     start: int

@@ -1,8 +1,8 @@
-"""A client's key, which is a hash of its id, and the file that lists a shard's clients by key.
+"""Clients' keys, which are hashes of their ids, and the files that list clients by key.
 
-The clients with the lowest keys are held out. So a client's side depends on its id alone, and
-each side is one stretch of each shard's file. A key and a CRC-32 of the id together tell clients
-apart: among a billion, the chance that two share both is under 1e-11.
+The clients with the lowest keys are held out. So whether a client is held out depends on its id
+alone, and the held-out clients come first in each shard's keys file. A key and a CRC-32 of the id
+together identify a client: among a billion clients, the chance that two share both is under 1e-11.
 """
 
 import hashlib
@@ -25,7 +25,7 @@ def key_of(client: str) -> int:
 
 
 def keys_of(ids: Sequence[str]) -> Array:
-    """An entry for each of these clients, in their order."""
+    """Returns a keys file's entry for each of these clients, in the given order."""
     entries = np.empty(len(ids), KEY_ENTRY)
     entries["key"] = np.fromiter(map(key_of, ids), np.uint64, len(ids))
     entries["slot"] = np.arange(len(ids))
@@ -39,14 +39,17 @@ def keys_file(folder: str, shard: pb.Shard) -> EntryFile:
 
 
 def read_keys(folder: str, shard: pb.Shard) -> Array:
-    """In the order of the shard's clients."""
+    """Returns the entries of a shard's keys file, in the order of the shard's clients."""
     entries = keys_file(folder, shard).read()
     in_order: Array = entries[np.argsort(entries["slot"])]
     return in_order
 
 
 def write_keys(folder: str, shard: pb.Shard, entries: Array) -> None:
-    """Writes the keys of a shard's clients, given in their order, and describes them in `shard`."""
+    """Writes a shard's keys file, and records the counts and the CRC remainder in `shard`.
+
+    `entries` must be in the order of the shard's clients.
+    """
     entries = entries.copy()
     entries["slot"] = np.arange(len(entries))
     crcs = entries["crc"].astype(np.int64)
@@ -58,7 +61,11 @@ def write_keys(folder: str, shard: pb.Shard, entries: Array) -> None:
 
 
 def may_hold(shard: pb.Shard, entries: Array) -> Array:
-    """False for each client that is surely not in the shard. Partitioning deals by the CRC."""
+    """Returns False for each client that is certainly not in the shard, without reading a file.
+
+    Partitioning assigns a client to a shard by its CRC modulo the number of shards, so all the CRCs
+    in a shard leave the same remainder.
+    """
     possible: Array = _remainders(entries["crc"], shard) == shard.remainder
     return possible
 

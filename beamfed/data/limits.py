@@ -1,4 +1,4 @@
-"""The most that a store takes. docs/data.md and docs/files.md list these."""
+"""The limits on what a store accepts. docs/data.md and docs/files.md list them."""
 
 from beamfed.errors import InputError
 
@@ -7,9 +7,9 @@ ROW_BYTES = 64 * 2**20
 NESTING = 50  # lists and objects inside one another; Arrow and NumPy both stop at 64
 CLIENT_BYTES = 4 * 2**30
 CLIENTS_IN_A_SPLIT = 100_000_000
-DISTINCT_VALUES = 10_000  # counted for each column, and so the most classes
+DISTINCT_VALUES = 10_000  # that are counted in a column, which also limits the classes
 MEDIA_FILE_BYTES = 2**30
-PICTURE_SIDE = 4096  # as it is stored
+PICTURE_SIDE = 4096  # in pixels, of a picture as it is stored
 CLIP_SECONDS = 600
 
 

@@ -1,6 +1,7 @@
-"""What a store remembers of each source that it has taken in, so that an append can pass it over.
+"""Marks, by which a store remembers its sources, so that an append can skip one that it has.
 
-A mark is a digest of one fact about a source. No name is among them, since a name may be an id.
+A mark is a digest of one fact about a source, such as its content or its path. No name is stored as
+text, since a file's name may be a client's id.
 """
 
 import hashlib
@@ -16,7 +17,8 @@ from beamfed.records import files
 from beamfed.records.tensors import Array
 
 MARK = np.dtype([("key", "<u8"), ("check", "<u4"), ("kind", "<u4")])
-# A stamp changes whenever its file does. It and the size spare an append the reading of the file.
+# A stamp is quick to get, and changes whenever its file does. Stamps and sizes let an append tell
+# most known files from new ones without reading them.
 Kind = Literal["content", "stamp", "size", "place"]
 
 
@@ -25,10 +27,11 @@ class Fact(NamedTuple):
     text: str
 
 
-ANY_SIZE = Fact("size", "any")  # in a store of release 1, which did not record its files' sizes
+ANY_SIZE = Fact("size", "any")  # stands for every size, since release 1 recorded no file sizes
 
 
 def place_of(path: str, names_client: bool) -> Fact:
+    """Returns where a source came from: its path, or its folder if its name is a client's id."""
     return Fact("place", os.path.dirname(path) if names_client else path)
 
 
@@ -54,7 +57,10 @@ def marks_file(folder: str, tier: pb.Tier) -> EntryFile:
 
 
 def write_first(folder: str, marks: Array, prefix: str = "") -> pb.Tier:
-    """For the sources that build a store. Attempts that race must not share a name."""
+    """Writes the marks of the sources that first build a store.
+
+    The file's name holds a digest of the marks, so racing attempts cannot overwrite each other's.
+    """
     distinct = np.unique(marks)
     digest = hashlib.sha256(distinct.tobytes()).hexdigest()[:16]
     tier = pb.Tier(name=f"{prefix}sources-{digest}", marks=len(distinct))

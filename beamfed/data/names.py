@@ -1,4 +1,4 @@
-"""Column names, which match whatever their letter case and spacing."""
+"""Matches column names regardless of their letter case and spacing."""
 
 import functools
 import itertools
@@ -12,17 +12,17 @@ from beamfed.errors import InputError, suggest
 
 @functools.lru_cache(maxsize=1 << 16)
 def fold(name: str) -> str:
-    """One spelling for `User ID`, `user_id` and ` USER-ID `."""
+    """Returns the common spelling of names such as `User ID`, `user_id` and ` USER-ID `."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def column_name(key: object) -> str:
-    """A table's key as a name. Numbered columns are named as those of a file with no header."""
+    """Returns a table's key as a column name. The number 0 gives `c0`, as in a headerless file."""
     return f"c{key}" if isinstance(key, numbers.Integral) else str(key)
 
 
 def respell(names: Collection[str], wanted: Iterable[str]) -> dict[str, str]:
-    """Maps each name to the wanted one that it alone resembles, or else to itself."""
+    """Maps each name to its spelling in `wanted`, or to itself if it has no unambiguous match."""
     spelling = {name: name for name in names}
     wanted = dict.fromkeys(wanted)
     alike: dict[str, list[str]] = {}
@@ -35,7 +35,10 @@ def respell(names: Collection[str], wanted: Iterable[str]) -> dict[str, str]:
 
 
 def require(name: str, names: Collection[str], where: str = "") -> str:
-    """The one of `names` that `name` means. For many names, `require_all` is quicker."""
+    """Returns the column among `names` that `name` refers to, or raises InputError.
+
+    To look up many names, `require_all` is faster.
+    """
     if name in names:
         return name
     for found, spelling in respell(names, [name]).items():
@@ -48,7 +51,7 @@ def require(name: str, names: Collection[str], where: str = "") -> str:
 
 
 def require_all(wanted: Iterable[str], names: Collection[str], where: str = "") -> list[str]:
-    """As `require` of each, in time that is linear in the number of names."""
+    """Applies `require` to each wanted name, in time that is linear in the number of names."""
     known = set(names)
     alike: dict[str, list[str]] = {}
     for name in known:
@@ -62,27 +65,32 @@ def require_all(wanted: Iterable[str], names: Collection[str], where: str = "") 
 
 
 def with_fields(wanted: Iterable[str], names: Collection[str]) -> tuple[str, ...]:
-    """The wanted names, with `a.x` and `a.y` in the place of an `a` that is no column itself."""
+    """Returns the wanted names, with each nested column `a` replaced by `a.x`, `a.y` and so on.
+
+    A name that is a column itself is kept.
+    """
     fields: dict[str, list[str]] = {}
     for name in names:
         for parent in parents(name):
             fields.setdefault(fold(parent), []).append(name)
-    for name in names if fields else ():
-        fields.pop(fold(name), None)
+    if fields:
+        for name in names:
+            fields.pop(fold(name), None)
     return tuple(field for name in wanted for field in fields.get(fold(name), [name]))
 
 
 def parents(name: str) -> list[str]:
-    """`a` and `a.b`, for `a.b.c`."""
+    """Returns the names that enclose a nested name: `a` and `a.b` for `a.b.c`."""
     return list(itertools.accumulate(name.split(".")[:-1], "{}.{}".format))
 
 
 def listing(names: Collection[str], most: int = 30) -> str:
+    """Joins names with commas for a message, and counts those beyond the first `most`."""
     shown = (n if n.isprintable() and len(n) <= 60 else quote(n) for n in names)
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(itertools.islice(shown, most)) + rest
 
 
 def quote(text: str, most: int = 40) -> str:
-    """A short and harmless form of the data's text, for a message."""
+    """Quotes text from the data for a message, shortened and with control characters escaped."""
     return repr(text if len(text) <= most else text[:most] + "...")

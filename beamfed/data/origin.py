@@ -1,4 +1,4 @@
-"""What a store was built from, so that it is built once and never mistaken for another."""
+"""Records what a store was built from, so that it is built once and not mistaken for another."""
 
 import dataclasses
 import hashlib
@@ -15,7 +15,7 @@ _SOURCES_LISTED = 50  # the manifest must not grow with the population
 
 
 def describe(request: Request, sources: Sequence[tuple[str, str]], stamp: str) -> str:
-    """The manifest's `origin`. Each source is a name and a digest."""
+    """Returns the JSON for the manifest's `origin` field. Each source is a name and a digest."""
     return json.dumps(
         {
             "settings": _settings(request),
@@ -36,7 +36,7 @@ def saved_settings(store: Store) -> dict[str, Any]:
 
 
 def saved_sources(manifest: pb.StoreManifest) -> tuple[list[tuple[str, str]], int]:
-    """The name and digest of the first sources that built a store, and the number of all."""
+    """Returns the names and digests of a store's listed sources, and the count of all sources."""
     saved = json.loads(manifest.origin or "{}")
     return list(map(tuple, saved.get("sources", ()))), saved.get("source_count", 0)
 
@@ -50,7 +50,7 @@ def rename_sources(manifest: pb.StoreManifest, rename: Callable[[str], str]) -> 
 
 
 def difference(store: Store, request: Request, parts: Sequence[Part]) -> str | None:
-    """How the store differs from the one that these would build, if it does."""
+    """Says how the store differs from one built with this request and these parts, or None."""
     saved = _saved(store)
     if not saved:
         return "it does not say what it was built from"
@@ -85,7 +85,8 @@ def _settings(request: Request) -> dict[str, Any]:
     found = {f.name: getattr(request.settings, f.name) for f in dataclasses.fields(Settings)}
     found["columns"] = dict(found["columns"])
     if not request.settings.split_into:
-        found["seed"] = None  # it plays no part, so runs of any seed share the store
+        # Only `split_into` uses the seed, so runs of any seed can share the store.
+        found["seed"] = None
     if request.by_rule:
         found["by_rule"] = True
     if request.order_by is not None:

@@ -1,4 +1,4 @@
-"""A store in figures: its columns, the spread of its clients' sizes, and its label skew."""
+"""Describes a store in figures: its columns, its clients' sizes and its label skew."""
 
 import datetime
 from typing import Any
@@ -65,10 +65,10 @@ def _column(column: Column) -> dict[str, Any]:
 
 
 def _label_skew(store: Store, label: Column) -> dict[str, Any] | None:
-    """The total variation distance from a client's mix of labels to the pooled mix.
+    """Measures the total variation distance from a client's mix of labels to the pooled mix.
 
-    It is averaged over rows, and given beside that of the same rows shuffled, since small clients
-    differ by chance alone.
+    The distance is averaged over rows. Small clients differ by chance alone, so the result also has
+    the distance for the same rows shuffled.
     """
     if label.shape or store.clients < 2:
         return None
@@ -95,7 +95,7 @@ def _label_skew(store: Store, label: Column) -> dict[str, Any] | None:
 
 
 def _distance(owners: Array, classes: Array) -> tuple[float, Array]:
-    """The mean distance, and how many classes each client has."""
+    """Returns the mean distance, and the number of classes that each client has."""
     pooled = np.bincount(classes) / len(classes)
     pairs, counts = np.unique(owners * len(pooled) + classes, return_counts=True)
     owner, label = np.divmod(pairs, len(pooled))

@@ -1,4 +1,4 @@
-"""Partitioning as a step of a larger job, which needs no driver. Importing this imports Beam."""
+"""Partitioning as one step of a larger job, with no driver. This module imports Beam."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +17,7 @@ from beamfed.runners import Runner, reporting
 
 @dataclass(frozen=True)
 class StoreOrder:
-    """The arguments of `build_store`. It can be pickled."""
+    """The arguments of `build_store`, in a form that can be pickled."""
 
     data: Dataset
     out: files.PathLike
@@ -25,13 +25,14 @@ class StoreOrder:
     labelled: bool = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "out", files.absolute(self.out))  # workers start elsewhere
+        # Workers have another working directory.
+        object.__setattr__(self, "out", files.absolute(self.out))
 
     def check(self, runner: Runner | None = None) -> bool:
-        """Whether there is a store to build. It writes nothing, and reads little of the data.
+        """Returns whether there is a store to build. It writes nothing, and reads little data.
 
-        Refuses another store or a user's files at `out`, paths that the runner's workers cannot
-        reach, and a name that the data's first rows show to be no column.
+        Raises InputError if `out` holds another store or a user's files, if the runner's workers
+        cannot reach a path, or if the data's first rows lack a column that the settings name.
         """
         order = self._resolved()
         if order is None:
@@ -49,12 +50,14 @@ class StoreOrder:
 
 
 class Partition(beam.PTransform):
-    """Takes one element, and gives it back once the ordered store is complete.
+    """Takes one element, builds the store that `order` describes, and then emits that element.
 
-    `order` may be a function of the element, which runs on a worker and may give None. Nothing is
-    built if the data is a store that serves as it is, or if `out` holds the ordered store. Another
-    store there fails the job. A later step opens the store with `build_store`, which then runs no
-    pipeline. `errors` is `located` in a pipeline that no driver of ours waits for.
+    `order` may be a function of the element. It then runs on a worker, and may return None to build
+    nothing. Nothing is built either if the data is a store that can be used as it is, or if `out`
+    already holds the same store. A different store at `out` fails the job. A later step opens the
+    store with `build_store`, which then runs no pipeline.
+
+    Pass `located` as `errors` in a pipeline that no beamfed driver waits for.
     """
 
     def __init__(

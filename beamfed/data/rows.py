@@ -1,4 +1,4 @@
-"""What every source gives: blocks of rows as Arrow arrays, and where they came from."""
+"""What every source yields: blocks of rows as Arrow arrays, with their places in the source."""
 
 import dataclasses
 import datetime
@@ -19,15 +19,19 @@ BLOCK_BYTES = 8 * 2**20
 
 @dataclass(frozen=True)
 class Rows:
+    """A block of rows from one source."""
+
     columns: dict[str, pa.Array]
     places: Array  # each row's number in its source, for messages; 0 where rows have no order
-    unit: str = "row"  # what `places` counts
-    untyped: frozenset[str] = frozenset()  # columns of text that may spell numbers
-    sparse: bool = False  # a column that is not mentioned is missing, as in JSON
-    clients: pa.Array | None = None  # where the format itself names them
+    unit: str = "row"  # what `places` counts, such as lines or records
+    # Text columns that may really hold numbers, as in a CSV file.
+    untyped: frozenset[str] = frozenset()
+    sparse: bool = False  # rows may omit a column, which is then a missing value, as in JSON
+    clients: pa.Array | None = None  # each row's client id, if the format itself names clients
     notes: tuple[str, ...] = ()
-    semicolons: bool = False  # as spreadsheets save CSV where 1.234 is over a thousand
-    preparations: tuple[tuple[str, str], ...] = ()  # of a store's decoded columns
+    semicolons: bool = False  # semicolons separate the cells, so 1.234 may be over a thousand
+    # How a source store's pictures or sound were prepared, by column.
+    preparations: tuple[tuple[str, str], ...] = ()
 
     def place(self, index: int) -> str:
         return f"{self.unit} {self.places[index]}" if self.places[index] else "one row"
@@ -35,19 +39,21 @@ class Rows:
 
 @dataclass(frozen=True)
 class Request:
-    """Settings, with the columns of the store that the result must resemble."""
+    """How to read some data: the settings, and the columns of any store that it must match."""
 
     settings: Settings
     like: Mapping[str, Column] | None = None
-    # None keeps each client's rows as they come. Otherwise they are sorted, by these columns first.
+    # None keeps each client's rows in their source's order. Otherwise the rows are sorted by these
+    # columns, and then by the others.
     order_by: tuple[str, ...] | None = None
-    appending: bool = False  # the rows are to join the store that `like` describes
-    # For private work: text becomes numbers only as `by_rule.py` reads it, and no cell is refused.
+    appending: bool = False  # the rows will be appended to the store that `like` describes
+    # In private work, text is parsed only by the fixed rule of `by_rule.py`, and a cell that does
+    # not parse is not an error.
     by_rule: bool = False
 
     @property
     def is_test(self) -> bool:
-        """Whether the rows are read beside another store, as test data is."""
+        """Whether the rows must match another store without joining it, as test data must."""
         return self.like is not None and not self.appending
 
     @property
@@ -64,22 +70,22 @@ class Request:
 
 
 class Part(Protocol):
-    """A piece of a source that one worker reads: a file, or some generated clients."""
+    """A piece of a source that one worker reads, such as a file or some generated clients."""
 
     @property
     def name(self) -> str: ...
 
     @property
     def size(self) -> int:
-        """Roughly its bytes, by which small parts are grouped into tasks."""
+        """Its approximate size in bytes, which is used to group small parts into tasks."""
 
     def read(self, request: Request) -> Iterator[Rows]: ...
 
     def digest(self) -> str:
-        """Equal for equal content."""
+        """Returns a digest of the content. Computing it may read the whole part."""
 
     def stamp(self) -> str:
-        """Quick to get, and changes whenever the content does."""
+        """Returns text that is quick to get, and that changes whenever the content does."""
 
 
 class Span(NamedTuple):
@@ -94,11 +100,11 @@ class Divisible(Protocol):
     """A part that several workers can share."""
 
     def spans(self, request: Request, size: int) -> Sequence[Span]:
-        """All of its rows, in order, about `size` bytes at a time. Empty if it must stay whole."""
+        """Cuts the part into spans of about `size` bytes, in order. Returns none if it cannot."""
 
 
 def numbered(columns: dict[str, pa.Array], start: int, **details: Any) -> Rows:
-    """A block that follows `start` earlier rows."""
+    """Makes a block whose rows are numbered from `start + 1`."""
     count = len(next(iter(columns.values()), ()))
     return Rows(columns, np.arange(start + 1, start + count + 1), **details)
 
@@ -112,7 +118,7 @@ def rows_in_a_block(total_bytes: int, rows: int) -> int:
 
 
 def from_numpy(array: Array) -> pa.Array:
-    """A column whose rows are the array's first axis."""
+    """Converts a NumPy array to an Arrow column. The array's first axis is the rows."""
     flat = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1)
     if flat.dtype.kind in "Mm":
         flat = flat.astype(f"{flat.dtype.kind}8[us]")
@@ -126,7 +132,7 @@ def from_numpy(array: Array) -> pa.Array:
 
 
 def from_values(values: list[Any]) -> pa.Array:
-    """A column of Python values. Where their types are mixed, each becomes text."""
+    """Converts Python values to an Arrow column. If their types are mixed, each becomes text."""
     first = next((value for value in values if value is not None), None)
     if isinstance(first, np.ndarray) and first.ndim > 1:
         if len({getattr(value, "shape", None) for value in values}) == 1:
@@ -137,7 +143,7 @@ def from_values(values: list[Any]) -> pa.Array:
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError):
-        if any(isinstance(value, np.ndarray) for value in values):  # perhaps of several types
+        if any(isinstance(value, np.ndarray) for value in values):  # the arrays may differ in dtype
             return from_values(_as_lists(values))
         return pa.array([_as_text(value) for value in values], pa.string())
 
@@ -164,7 +170,8 @@ def _as_times(values: list[Any]) -> list[Any]:
 def _as_text(value: object) -> str | None:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
-    # As a column of one type is spelt, so that one odd value changes no other's id or name.
+    # Spell each value as a column of its own type would, so that one odd value does not change the
+    # ids or names in the other rows.
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**63:

@@ -1,6 +1,6 @@
-"""Who takes part: a population of a store's clients, and each round's cohort of it.
+"""Populations of a store's clients, and the samplers that draw each round's cohort from one.
 
-Nothing here costs more than the cohort does, whatever the population.
+The cost of everything here grows with the cohort, and not with the population.
 """
 
 import functools
@@ -15,9 +15,10 @@ from beamfed.data.keys import HELD_OUT_SHARE
 from beamfed.graph.scope import Scope, hash_text
 from beamfed.records.tensors import Array
 
-GOLDEN = (math.sqrt(5) - 1) / 2  # steps of it spread evenly, and follow no period of the data
-# A row's place gives it a fraction: the lowest are for testing, and the next fifth of the others
-# for validation.
+# Its multiples spread evenly modulo 1, and line up with no period in the data.
+GOLDEN = (math.sqrt(5) - 1) / 2
+# A row's place within its client gives it a fraction from 0 to 1. Rows with the lowest fractions
+# are for testing. Of the remaining range, the first fifth is for validation.
 _VALIDATION_END = HELD_OUT_SHARE * (2 - HELD_OUT_SHARE)
 
 
@@ -27,8 +28,9 @@ class Population:
 
     size: int
     rows: Literal["all", "train", "validation", "test"] = "all"
-    locate: Callable[[Array], Array] | None = None  # None if they are the store's first
-    spares_validation: bool = False  # it leaves out the validation rows too
+    # Maps members to positions in the store; None if they are equal.
+    locate: Callable[[Array], Array] | None = None
+    spares_validation: bool = False  # whether the validation rows are left out too
 
     @classmethod
     def of(cls, total: int) -> "Population":
@@ -38,17 +40,24 @@ class Population:
         return self.size
 
     def positions(self, members: Array) -> Array:
-        """Where in the store these members are."""
+        """Returns the positions of these members in the store."""
         return members if self.locate is None else self.locate(members.astype(np.int64))
 
     def kept_rows(self, size: int) -> Array | None:
-        """Which of a client's rows belong here; None if all do. Later rows change no side."""
+        """Returns the indices of a client's rows that belong to this population, or None for all.
+
+        The answer for a row depends only on its place, so appending rows moves none to another
+        side.
+        """
         if self.rows == "all" and not self.spares_validation:
             return None
         return np.flatnonzero(self.has_rows(np.arange(1, size + 1)))
 
     def has_rows(self, places: Any) -> Any:
-        """Whether the rows at these places, from 1, belong here. They may be traced floats."""
+        """Whether the rows at these places, counted from 1, belong to this population.
+
+        The places may be floats in a traced graph.
+        """
         fractions = places * GOLDEN % 1
         if self.rows == "test":
             return fractions < HELD_OUT_SHARE
@@ -59,7 +68,7 @@ class Population:
         return kept & ~validates if self.spares_validation else kept
 
     def at_most(self, size: int) -> "Population":
-        """This population, or so many evenly spaced members of it."""
+        """Returns this population, or `size` evenly spaced members of it if it has more."""
         if self.size <= size:
             return self
         return replace(self, size=size, locate=functools.partial(self._spaced, size))
@@ -69,15 +78,15 @@ class Population:
 
 
 class Sampler(Protocol):
-    """A picklable function of the population's size and the round's scope, and of nothing else."""
+    """Draws a cohort. It must be picklable, and give the same result for the same arguments."""
 
     def __call__(self, population: int, scope: Scope) -> Array | range:
-        """The numbers of the cohort's members, in ascending order."""
+        """Returns the numbers of the cohort's members, in ascending order."""
 
 
 @dataclass(frozen=True)
 class Uniform:
-    """So many clients, without replacement."""
+    """Draws `cohort` clients uniformly, without replacement."""
 
     cohort: int
 
@@ -88,5 +97,7 @@ class Uniform:
 
 @dataclass(frozen=True)
 class Everyone:
+    """Takes the whole population in every round."""
+
     def __call__(self, population: int, scope: Scope) -> range:
         return range(population)

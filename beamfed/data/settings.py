@@ -1,4 +1,4 @@
-"""How files are to be read and split. It travels to the workers, so it holds no data."""
+"""The settings for reading and splitting data. They are sent to workers, so they hold no data."""
 
 import codecs
 import dataclasses
@@ -20,7 +20,7 @@ KINDS = ("number", "date", *TEXT_KINDS)
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The arguments of `load`, which describes them."""
+    """The arguments of `load`, whose docstring describes them."""
 
     client: str | tuple[str, ...] | None = None  # as `client_setting` gives it
     label: str | tuple[str, ...] | None = None  # as `label_setting` gives it
@@ -87,10 +87,10 @@ class Settings:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except LookupError:
             raise InputError(
-                f"`encoding={self.encoding!r}` is unknown. One is shift_jis."
+                f"`encoding={self.encoding!r}` is unknown. Give a name such as shift_jis or cp1251."
             ) from None
 
-    # Every column is looked up in these, and a search of the tuples would take quadratic time.
+    # Every column is looked up in these sets. Searching the tuples would take quadratic time.
     @functools.cached_property
     def _chosen(self) -> frozenset[str]:
         return frozenset(self.features or ())
@@ -101,9 +101,9 @@ class Settings:
 
 
 class ForModel(Settings):
-    """Settings of data that a model learns from, which needs its label as one value a row.
+    """The settings of data that a model learns from, whose label must be one value in each row.
 
-    A user's own process gets a label of arrays as it is.
+    With plain `Settings`, as for a user's own process, a label of arrays is kept as it is.
     """
 
 
@@ -111,7 +111,7 @@ _Settings = TypeVar("_Settings", bound=Settings)
 
 
 def covering_fields(settings: _Settings, columns: Collection[str]) -> _Settings:
-    """With the fields of each nested column that `features` or `exclude` names, in its place."""
+    """Returns the settings with each nested column in `features` and `exclude` as its fields."""
     if not (settings.features or settings.exclude):
         return settings
     features = settings.features
@@ -123,12 +123,12 @@ def covering_fields(settings: _Settings, columns: Collection[str]) -> _Settings:
 
 
 def client_columns(client: str | Sequence[str] | None) -> tuple[str, ...]:
-    """The columns that name the clients, from the setting or from its saved form."""
+    """Returns the columns that name the clients, given the `client` setting or its saved form."""
     return (client,) if isinstance(client, str) else tuple(client or ())
 
 
 def client_setting(client: str | Sequence[str] | None) -> str | tuple[str, ...] | None:
-    """One column as its name, and several in alphabetical order.
+    """Returns the standard form of `client`: one name, or several in alphabetical order.
 
     A client's id, and so its side of the hold-out, must not depend on the order of the flags.
     """
@@ -141,13 +141,13 @@ def label_columns(settings: Settings) -> tuple[str, ...]:
 
 
 def label_setting(labels: str | Sequence[str] | None) -> str | tuple[str, ...] | None:
-    """One column as its name, and several in the order of the model's outputs."""
+    """Returns the standard form of `label`: one name, or several in the model's output order."""
     names = tuple(dict.fromkeys(client_columns(labels)))
     return names[0] if len(names) == 1 else names or None
 
 
 def named_columns(settings: Settings) -> list[str]:
-    """Every column that the user named."""
+    """Returns every column that the settings name."""
     names = [*client_columns(settings.client), *label_columns(settings), *(settings.features or ())]
     return [*names, *settings.exclude, *settings.columns]
 

@@ -1,7 +1,8 @@
-"""A store's manifest, now and as it was before each append. A fingerprint names one such state.
+"""The states of a store: its manifest as it is now, and as it was before each append.
 
-An append changes no file but the manifest, so whoever began on an earlier state can go on with it.
-Forgetting ends every earlier state.
+A fingerprint identifies one state. An append changes no existing file but the manifest, so a run
+that began on an earlier state can go on reading it. Forgetting clients makes every earlier state
+unreadable.
 """
 
 import contextlib
@@ -16,8 +17,8 @@ from beamfed.records import files, tfrecord
 
 FORMAT_VERSION = 2
 MANIFEST = "store.tfrecord"
-CHANGES = "changes"  # the folder of all that was written after the store was built
-FINGERPRINT_START = 16  # characters, by which the manifest remembers a state that is gone
+CHANGES = "changes"  # the folder for everything that is written after the store was built
+FINGERPRINT_START = 16  # the characters of a forgotten state's fingerprint that are kept
 
 
 def fingerprint_of(manifest: pb.StoreManifest) -> str:
@@ -38,7 +39,10 @@ def read_manifest(path: files.PathLike) -> pb.StoreManifest:
 
 
 def manifest_at(path: str, now: pb.StoreManifest, fingerprint: str) -> pb.StoreManifest | None:
-    """The manifest of one state, from the current one. None if the store never had that state."""
+    """Returns the manifest of the state with this fingerprint, or None if there never was one.
+
+    `now` is the current manifest. Raises InputError if clients were forgotten since that state.
+    """
     if fingerprint_of(now) == fingerprint:
         return now
     for number, append in enumerate(now.appends):
@@ -53,7 +57,7 @@ def manifest_at(path: str, now: pb.StoreManifest, fingerprint: str) -> pb.StoreM
 
 
 def check_unchanged(path: str, fingerprint: str) -> None:
-    """Raises unless the store at this path still has the state of this fingerprint."""
+    """Raises InputError unless the state with this fingerprint can still be read at `path`."""
     manifest = files.join(path, MANIFEST)
     try:
         readable, forgotten = _states_in(manifest, _version(manifest))
@@ -67,7 +71,7 @@ def check_unchanged(path: str, fingerprint: str) -> None:
 
 @contextlib.contextmanager
 def blaming_changes(path: str, fingerprint: str) -> Iterator[None]:
-    """When a file cannot be read because its state is gone, the error says that."""
+    """Turns a failed read into an error that says why, if the store's state is gone."""
     try:
         yield
     except (InputError, FileNotFoundError):
@@ -76,7 +80,11 @@ def blaming_changes(path: str, fingerprint: str) -> Iterator[None]:
 
 
 def _version(manifest: str) -> object:
-    """Every round asks, and a manifest grows with each append. It ends in its own checksum."""
+    """Returns a value that changes with the manifest, without reading all of it.
+
+    Every round calls this, and a manifest grows with each append. If the file system gives no
+    version, we use the manifest's size and its last four bytes, which are its checksum.
+    """
     if version := files.version(manifest):
         return version
     size = files.size(manifest)
@@ -93,13 +101,13 @@ def _states_in(path: str, version: object) -> tuple[set[str], set[str]]:
 def replaced(path: str) -> InputError:
     return InputError(
         f"The store {path} was replaced by other data while it was in use. "
-        "Put the first one back to go on, or start a new run on this one."
+        "Put the original store back to go on, or start a new run on the new data."
     )
 
 
 def _forgotten(path: str) -> InputError:
     return InputError(
         f"The store {path} had clients forgotten since this run began, so the run cannot go on "
-        "with the same data. Start a new run in another `out`. With `init_from` it keeps what "
-        "this one has learnt, from those clients too."
+        "with the same data. Start a new run in another `out`. With `init_from`, the new run "
+        "keeps what this one has learnt, including what it learnt from those clients."
     )

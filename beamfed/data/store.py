@@ -1,8 +1,9 @@
-"""Reading the client store: TFRecord shards, an index and keys for each, and a manifest.
+"""Reads the client store: a manifest, and TFRecord shards that each have an index and keys.
 
-Clients are numbered through the shards in order, by where their first rows are. Rows that were
-appended to a known client are further pieces of it, which the tiers list. A read touches only the
-entries and the records of the clients that it asks for.
+Clients are numbered shard by shard, in the order of their first rows. That number is the client's
+position. A piece is a run of consecutive records of one client. Each append that gives rows to a
+known client adds a piece, which the tiers list (see `tiers.py`). A read touches only the index
+entries and records of the clients that it asks for.
 """
 
 import functools
@@ -34,12 +35,14 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Column:
+    """A column of a store: its name, its type, the shape of one row's value, and its statistics."""
+
     name: str
     dtype: DType
     shape: tuple[int, ...]  # of one row
     is_date: bool
     summary: pb.ColumnSummary
-    preparation: str = ""  # of pictures or sound, as `media/preparation.py` writes it
+    preparation: str = ""  # how pictures or sound were decoded, as JSON from `media/preparation.py`
 
     def to_proto(self) -> pb.Column:
         return pb.Column(
@@ -54,12 +57,15 @@ class Column:
 
 @dataclass(frozen=True)
 class Clients:
-    """Some clients' rows, end to end in one array for each column. The arrays may be read-only."""
+    """The rows of some clients, end to end in one array for each column.
+
+    The arrays may be read-only. Iterating gives each client's id and a dict of its own rows.
+    """
 
     ids: list[str]
     sizes: list[int]
     columns: dict[str, Array]
-    stored_bytes: int = 0  # that were read for them
+    stored_bytes: int = 0  # how many bytes of the store were read for these clients
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, Array]]]:
         ends = itertools.accumulate(self.sizes)
@@ -77,7 +83,10 @@ def columns_of(messages: Iterable[pb.Column]) -> dict[str, Column]:
 
 
 def bare(columns: Mapping[str, Column]) -> dict[str, Column]:
-    """Without the statistics, which would swell a job. What says how cells are held stays."""
+    """Returns the columns without their statistics, which would make a job large.
+
+    The flags that say how cells are stored are kept.
+    """
     return {name: replace(c, summary=_without_statistics(c.summary)) for name, c in columns.items()}
 
 
@@ -101,9 +110,13 @@ def index_file(folder: str, shard: pb.Shard) -> EntryFile:
 
 
 class Store:
-    """A partitioned data set. `store.read([3, 7])` gives the rows of two of its clients.
+    """A data set on disk, with its rows grouped by client.
 
-    It keeps the rows that it had when it was opened, whatever is appended later.
+    Clients are numbered from 0, and `store.read([3, 7])` gives the rows of two of them. The object
+    keeps seeing the rows that the store had when it was opened, whatever is appended later.
+
+    Args:
+      path: The store's folder, on a disk or in an object store.
     """
 
     def __init__(self, path: files.PathLike) -> None:
@@ -118,32 +131,34 @@ class Store:
         self._starts = np.cumsum([0, *(shard.clients for shard in manifest.shards)])
         self.clients = int(self._starts[-1])
         self.examples = sum(shard.examples for shard in manifest.shards)
-        self._later = [tiers.pieces_file(path, tier) for tier in manifest.tiers if tier.pieces]
+        self._appended_pieces = [
+            tiers.pieces_file(path, tier) for tier in manifest.tiers if tier.pieces
+        ]
         self._versions = {s.name: files.version(records_file(path, s)) for s in manifest.shards}
 
     def __repr__(self) -> str:
         return f"Store({self.path!r}, clients={self.clients}, examples={self.examples})"
 
     def __reduce__(self) -> tuple[Any, tuple[str, str]]:
-        # A job graph carries no more than this, whatever the population.
+        # A pickled store is only its path and fingerprint, so a job's size does not grow with it.
         return open_state, (self.path, self.fingerprint)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal for stores of the same columns, clients and rows, that came in the same steps."""
+        """A digest that is equal for stores with the same columns, clients, rows and appends."""
         return states.fingerprint_of(self.manifest)
 
     def column(self, name: str) -> Column:
-        """The column of this name, give or take letter case and spaces."""
+        """Returns the column of this name, ignoring differences of letter case and spacing."""
         return self.columns[require(name, self.columns)]
 
     def sizes(self, positions: Sequence[int] | Array) -> list[int]:
-        """The number of rows of each of these clients, from the index alone."""
+        """Returns the number of rows of each of these clients. It reads only the index."""
         with states.blaming_changes(self.path, self.fingerprint):
-            return _totals(*self._locate(positions))
+            return _rows_by_client(*self._locate(positions))
 
     def all_sizes(self) -> Array:
-        """The number of rows of every client. This reads the whole index."""
+        """Returns the number of rows of every client. It reads the whole index."""
         shards = self.manifest.shards
 
         def sizes_in(shard: pb.Shard) -> Array:
@@ -155,7 +170,7 @@ class Store:
             firsts = list(files.map_requests(self.path, sizes_in, shards))
             sizes = np.concatenate([np.empty(0, np.int64), *firsts])
             in_shards = np.array([rows.sum() for rows in firsts], np.int64)
-            for later in map(EntryFile.read, self._later):
+            for later in map(EntryFile.read, self._appended_pieces):
                 self._check_pieces(later)
                 np.add.at(sizes, later["position"], later["rows"])
                 np.add.at(in_shards, later["shard"], later["rows"])
@@ -166,7 +181,13 @@ class Store:
         return sizes
 
     def read(self, positions: Sequence[int] | Array, names: Sequence[str] | None = None) -> Clients:
-        """These clients in the order given, which is quickest when it ascends."""
+        """Reads the rows of some clients.
+
+        Args:
+          positions: The clients' numbers. The result has the same order, and ascending order is the
+            fastest.
+          names: The columns to read. By default, all are read.
+        """
         wanted = {name: self.column(name) for name in (self.columns if names is None else names)}
         with states.blaming_changes(self.path, self.fingerprint):
             pieces, firsts = self._locate(positions)
@@ -195,10 +216,10 @@ class Store:
                 cause = f"its shards disagree with its manifest on column {name!r}"
                 raise tfrecord.DamagedFileError(self.path, cause) from None
         stored_bytes = sum(len(block) for _, block in blocks)
-        return Clients(ids, _totals(pieces, firsts), columns, stored_bytes)
+        return Clients(ids, _rows_by_client(pieces, firsts), columns, stored_bytes)
 
     def _locate(self, positions: Sequence[int] | Array) -> tuple[Array, Array]:
-        """The pieces of one client after another, and where each client's begin among them."""
+        """Returns these clients' pieces, client by client, and the index of each client's first."""
         given = np.asarray(positions)
         if given.size and given.dtype.kind not in "iu":  # a mask would be read as clients 0 and 1
             raise TypeError(f"Clients are chosen by their whole numbers, not by {given.dtype}.")
@@ -206,9 +227,11 @@ class Store:
         if wanted.size and not 0 <= wanted.min() <= wanted.max() < self.clients:
             raise IndexError(f"The store's clients are numbered 0 to {self.clients - 1}.")
         pieces = self._first_pieces(wanted)
-        if not self._later:
+        if not self._appended_pieces:
             return pieces, np.arange(len(wanted))
-        searched = files.map_requests(self.path, lambda tier: tier.search(wanted), self._later)
+        searched = files.map_requests(
+            self.path, lambda tier: tier.search(wanted), self._appended_pieces
+        )
         later = np.concatenate(list(searched))
         self._check_pieces(later)
         later = later[np.lexsort((later["shard"], later["position"]))]
@@ -229,14 +252,17 @@ class Store:
         return tiers.pieces_of(positions, shards, entries)
 
     def _check_pieces(self, pieces: Array) -> None:
-        """Entries have no checksums, and these two fields are used as places in lists."""
+        """Checks the two fields that are used as indices, since entries have no checksums."""
         for field, limit in (("position", self.clients), ("shard", len(self.manifest.shards))):
             if len(pieces) and not 0 <= pieces[field].min() <= pieces[field].max() < limit:
                 cause = "the index of its appends disagrees with its manifest"
                 raise tfrecord.DamagedFileError(self.path, cause)
 
     def _fetch(self, pieces: Array) -> list[tuple[str, bytes]]:
-        """Each piece's file and bytes. One that points outside its shard has no bytes."""
+        """Returns each piece's file and bytes.
+
+        A piece that points outside its shard gets no bytes.
+        """
         places: dict[int, list[int]] = {}
         for place, number in enumerate(pieces["shard"].tolist()):
             places.setdefault(number, []).append(place)
@@ -258,7 +284,7 @@ class Store:
         return blocks
 
     def _check_same(self, shard: pb.Shard, path: str) -> None:
-        """A local shard that was written again since the store was opened must be the same."""
+        """Raises if a local shard was rewritten with other content since the store was opened."""
         version = files.version(path)
         if version not in (None, self._versions[shard.name]):
             with open(path, "rb") as stream:
@@ -274,7 +300,7 @@ def with_manifest(path: str, manifest: pb.StoreManifest) -> Store:
 
 
 def open_state(path: str, fingerprint: str) -> Store:
-    """The store as it was when it had this fingerprint."""
+    """Opens the store as it was when it had this fingerprint."""
     with states.blaming_changes(path, fingerprint):
         manifest = states.manifest_at(path, states.read_manifest(path), fingerprint)
     if manifest is None:
@@ -283,7 +309,10 @@ def open_state(path: str, fingerprint: str) -> Store:
 
 
 def as_it_was(store: Store, fingerprint: object) -> Store:
-    """The state that a run began with, if rows were appended since. Otherwise the store itself."""
+    """Returns the store as it was at this fingerprint, with a warning, if it has grown since.
+
+    In any other case it returns the given store.
+    """
     if not isinstance(fingerprint, str) or fingerprint == store.fingerprint:
         return store
     manifest = states.manifest_at(store.path, store.manifest, fingerprint)
@@ -299,11 +328,11 @@ def as_it_was(store: Store, fingerprint: object) -> Store:
 
 
 def pieces_of_clients(store: Store, positions: Array) -> Array:
-    """Where all of these clients' records are."""
+    """Returns the pieces that hold all the records of these clients."""
     return store._locate(positions)[0]
 
 
-def _totals(pieces: Array, firsts: Array) -> list[int]:
+def _rows_by_client(pieces: Array, firsts: Array) -> list[int]:
     sizes: list[int] = np.add.reduceat(pieces["rows"], firsts).tolist()
     return sizes
 
@@ -311,7 +340,11 @@ def _totals(pieces: Array, firsts: Array) -> list[int]:
 def cells_of(
     record: pb.ClientRecord, narrower: Mapping[int, Any], dtypes: Sequence[DType]
 ) -> Sequence[bytes]:
-    """A record's bytes for each column, in the columns' types. `narrower` is its shard's."""
+    """Returns a record's bytes for each column, converted to the columns' current types.
+
+    `narrower` comes from the record's shard. It lists the columns that the shard holds in an
+    earlier, narrower type.
+    """
     if not narrower:
         return record.columns
     cells = list(record.columns)
@@ -322,7 +355,7 @@ def cells_of(
 
 
 def decode(column: Column, pieces: list[bytes], counts: list[int]) -> Array:
-    """One array from a column's bytes in several records, of `counts` rows."""
+    """Joins a column's bytes from several records into one array. `counts` has each one's rows."""
     shape = (sum(counts), *column.shape)
     if column.dtype != STRING:
         return np.frombuffer(b"".join(pieces), column.dtype).reshape(shape)
@@ -332,7 +365,7 @@ def decode(column: Column, pieces: list[bytes], counts: list[int]) -> Array:
     content = b"".join([piece[rows * width :] for piece, rows in records])
     ends = lengths.cumsum().tolist()
     spans = zip([0, *ends], ends, strict=False)
-    if content.isascii():  # then a byte is a character, and one decoding serves all
+    if content.isascii():  # then each byte is a character, so all cells can be decoded at once
         text = content.decode()
         return np.array([text[start:end] for start, end in spans], object).reshape(shape)
     return np.array([content[start:end].decode() for start, end in spans], object).reshape(shape)

@@ -1,4 +1,4 @@
-"""Test data that is given apart from the training data."""
+"""Loads test data that is given separately from the training data."""
 
 import dataclasses
 import re
@@ -13,9 +13,10 @@ from beamfed.errors import InputError
 
 
 def load_test_data(source: str, like: Dataset) -> Dataset:
-    """Read with the training data's options, but never dealt to simulated clients.
+    """Loads test data with the options of the training data `like`, except for `split_into`.
 
-    From the file that is trained on, it is the test split that goes with the training split.
+    If `source` is the file that is trained on, this picks the test split that goes with the
+    training split.
     """
     if builtin.is_named(source):
         return load(source, seed=like.seed)
@@ -24,12 +25,12 @@ def load_test_data(source: str, like: Dataset) -> Dataset:
     options = {name: getattr(like, name) for name in shared}
     try:
         test = load(source, path=like.path, **options)
-    except NoMatchError:  # It may lack the folders of the clients, or be a file of arrays.
+    except NoMatchError:  # Test data may lack the clients' folders, or be a file of arrays.
         test = load(source, **options)
     for name, splits in _splits_of_shared_files(like, test):
         trained = split_names.choose(splits, like.split_name, is_test=False)
         if trained is None:
-            continue  # The reader says what there is to choose from.
+            continue  # The reader will raise an error that lists the splits.
         tested = split_names.choose(splits, test.split_name, is_test=True)
         if tested in (None, trained):
             others = [re.sub("train$", "test", trained), "test"]
@@ -41,7 +42,7 @@ def load_test_data(source: str, like: Dataset) -> Dataset:
 
 
 def check_splits_differ(data: Dataset, test: Dataset) -> None:
-    """Refuses test data that is the very split of a file that is trained on."""
+    """Raises InputError if the training and test data are the same split of the same file."""
     for name, splits in _splits_of_shared_files(data, test):
         trained = split_names.choose(splits, data.split_name, is_test=False)
         if trained and trained == split_names.choose(splits, test.split_name, is_test=True):
@@ -49,13 +50,13 @@ def check_splits_differ(data: Dataset, test: Dataset) -> None:
 
 
 def with_training_split(data: Dataset) -> Dataset:
-    """Names the training split outright.
+    """Returns the data with `split_name` set explicitly to its training split.
 
-    Data that is read to match another store counts as test data, and would get the test split.
-    A run that starts from an earlier one reads its training data in that way.
+    Data that is read to match another store counts as test data, and would otherwise get the test
+    split. A run that starts from an earlier run reads its training data in that way.
     """
-    for file in files_of(data)[:1]:
-        splits = formats.splits(file.path, file.name)
+    if found := files_of(data):
+        splits = formats.splits(found[0].path, found[0].name)
         trained = split_names.choose(splits, data.split_name, is_test=False)
         if trained and trained != split_names.choose(splits, data.split_name, is_test=True):
             return dataclasses.replace(data, split_name=trained)
@@ -63,7 +64,7 @@ def with_training_split(data: Dataset) -> Dataset:
 
 
 def _splits_of_shared_files(data: Dataset, test: Dataset) -> list[tuple[str, list[str]]]:
-    """The name and splits of each file that both read, under any path or as a copy."""
+    """Returns the name and splits of each file in both data sets, even as a copy."""
     by_size: dict[int, list[sources.File]] = {}
     for file in files_of(data):
         by_size.setdefault(file.size, []).append(file)

@@ -1,7 +1,11 @@
-"""The index of what was appended: new clients, the later rows of known ones, and the sources.
+"""The index of what was appended: new clients, later rows of known clients, and sources.
 
-An append writes one tier, into which it merges the latest tiers that are not twice its size. So
-the number of tiers, and the times that an entry is written, grow only as the logarithm.
+The index is a list of tiers. A tier has three sorted files: the arrivals, which are the new
+clients; the pieces, which are the later rows; and the marks of the sources.
+
+Each append writes one tier, and merges into it the latest tiers that are less than twice its size.
+So the number of tiers, and the number of times that an entry is rewritten, grow only
+logarithmically.
 """
 
 from collections.abc import Sequence
@@ -16,7 +20,7 @@ from beamfed.records import files
 from beamfed.records.tensors import Array
 
 ARRIVAL = np.dtype([("key", "<u8"), ("position", "<i8"), ("crc", "<u4")])
-# Some consecutive records of one client.
+# A piece is a run of consecutive records of one client.
 PIECE = np.dtype([(name, "<i8") for name in ("position", "shard", "offset", "bytes", "rows")])
 
 
@@ -27,14 +31,14 @@ class Entries(NamedTuple):
 
 
 def arrivals_of(keys: Array, positions: Array) -> Array:
-    """`keys` has entries of the shards' keys files."""
+    """Makes arrivals from entries of a keys file, and the positions of those clients."""
     arrivals = np.empty(len(keys), ARRIVAL)
     arrivals["key"], arrivals["crc"], arrivals["position"] = keys["key"], keys["crc"], positions
     return arrivals
 
 
 def pieces_of(positions: Array, shards: Array | int, index: Array) -> Array:
-    """`index` has entries of the shards' index files."""
+    """Makes pieces from entries of an index file, and their clients' positions and shards."""
     pieces = np.empty(len(index), PIECE)
     pieces["position"], pieces["shard"] = positions, shards
     for field in ("offset", "bytes", "rows"):
@@ -68,7 +72,10 @@ def write_tier(folder: str, name: str, entries: Entries) -> pb.Tier:
 
 
 def with_tier(folder: str, tiers: Sequence[pb.Tier], name: str, new: Entries) -> list[pb.Tier]:
-    """The tiers after an append. The files of merged ones stay, since earlier states use them."""
+    """Writes the tier of an append, and returns the new list of tiers.
+
+    The files of the merged tiers are kept, since the store's earlier states use them.
+    """
     kept, size = len(tiers), sum(map(len, new))
     while kept and (last := _size(tiers[kept - 1])) < 2 * size:
         kept, size = kept - 1, size + last

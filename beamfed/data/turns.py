@@ -1,4 +1,4 @@
-"""Cohorts in which each client takes its turn at fixed intervals, as correlated noise needs."""
+"""Cohorts in which each client takes part at fixed intervals, as correlated noise requires."""
 
 import math
 from dataclasses import dataclass
@@ -16,9 +16,10 @@ from beamfed.records.tensors import Array
 
 @dataclass(frozen=True)
 class Turns:
-    """Samples from all of a store's clients. The keys are cut into `separation` equal ranges.
+    """A sampler over all of a store's clients, which gives each a turn every `separation` rounds.
 
-    Each round takes the next range, so a client's turn follows from its own id alone.
+    The keys are cut into `separation` equal ranges, and each round takes the next range. So a
+    client's turn depends on its own id, and not on the other clients.
     """
 
     path: str
@@ -39,7 +40,11 @@ class Turns:
         return np.sort(np.concatenate([np.empty(0, np.int64), *found]))
 
     def _slots(self, shard: pb.Shard, low: int, high: int) -> Array:
-        """Keys are evenly spread, so where these lie in the sorted file is known closely."""
+        """Returns the places in the shard of the clients whose keys are from `low` to `high`.
+
+        Keys are evenly spread, so we can predict where they lie in the sorted file and read only
+        that part. If the prediction is wrong, the whole file is read.
+        """
         file, count = keys_file(self.spare_folder or self.path, shard), shard.clients
         margin = 4 * math.isqrt(count) + 8
         start, stop = (

@@ -1,4 +1,4 @@
-"""`WriteToStore`, which builds a store from rows in a user's pipeline. Importing it imports Beam.
+"""`WriteToStore`, which builds a store from rows in a user's pipeline. This imports Beam.
 
 The functions that Beam calls have no annotations, since it would build coders from them.
 """
@@ -31,7 +31,10 @@ _FILE_OPTIONS = ("header", "delimiter", "encoding", "split_name")
 
 
 class _Places(NamedTuple):
-    """Where the rows are written down. Only a worker can see whether there is a store yet."""
+    """The two places where rows may be staged: the store's folder, or an append's segment.
+
+    Both are prepared, because only a worker can see whether the store exists yet.
+    """
 
     store: Attempt
     segment: Attempt | None
@@ -42,22 +45,22 @@ class _Places(NamedTuple):
 
 class _Built(NamedTuple):
     folder: str
-    segment: Order | None = None  # which is yet to join the store
+    segment: Order | None = None  # the appended rows, if they have yet to join the store
     is_new: bool = True
 
 
 class WriteToStore(beam.PTransform):
-    """From rows to one element, the store's absolute path, which comes once the store is complete.
+    """Builds a store from a PCollection of rows, and emits its absolute path once it is done.
 
     Rows are dicts, `beam.Row` or named tuples, and a key that a row lacks is a missing value. The
-    store is the same for any order and bundling of them. If `out` holds a store of the same rows
-    and options, it is left as it is. Any other store there fails the job, and is not changed.
+    store is the same for any order and bundling of the rows. If `out` holds a store of the same
+    rows and options, it is left as it is. Any other store there fails the job, and is not changed.
 
     Args:
       out: The store's folder, which every worker must be able to reach.
-      order_by: One column or several that order each client's rows. Ties, or all rows without it,
-        are ordered by their content.
-      append: Add the rows to the store at `out`, unless it has taken in these very rows before.
+      order_by: One column or several by which each client's rows are sorted. Rows that tie, or
+        all rows if this is not given, are sorted by their content.
+      append: Add the rows to the store at `out`, unless it already took in exactly these rows.
         They follow each client's earlier rows. A store is made if there is none.
       options: The arguments of `load`, such as `client` and `label`.
     """
@@ -116,12 +119,12 @@ def _request(order_by: str | Sequence[str] | None, options: dict[str, Any]) -> R
             "Say who the clients are: a column (`client=COL`), or simulated ones (`split_into=N`)."
         )
     listed = order_by if isinstance(order_by, list | tuple) else [order_by]
-    # Another option may spell the same column, and one spelling must stand.
+    # Another option may spell the same column differently, and a column can have only one name.
     spelling = {fold(name): name for name in request.named}
     names = [column_name(name) for name in listed if name is not None]
     names = [name if name in request.named else spelling.get(fold(name), name) for name in names]
-    for name in set(names).intersection(request.client_columns):
-        raise InputError(f"{name!r} names the clients, so it cannot be in `order_by` too.")
+    if both := [name for name in names if name in request.client_columns]:
+        raise InputError(f"{both[0]!r} names the clients, so it cannot be in `order_by` too.")
     return dataclasses.replace(request, order_by=tuple(names))
 
 
@@ -141,7 +144,7 @@ def _check_input(rows: Any) -> None:
 
 
 def _is_used(request: Request, name: str) -> bool:
-    """Whether any of this top-level field may be needed."""
+    """Whether this top-level field, or any field nested in it, may be needed."""
     settings = request.settings
     if fold(name) in map(fold, settings.exclude):
         return False

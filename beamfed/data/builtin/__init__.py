@@ -1,4 +1,4 @@
-"""Data sets that need no files: `digits` and `synthetic`."""
+"""The built-in data sets, `digits` and `synthetic`, which need no files from the user."""
 
 import importlib.resources
 import math
@@ -26,7 +26,7 @@ def is_named(source: str) -> bool:
 
 
 def find(name: str, seed: int) -> tuple[list[Part], dict[str, Any]]:
-    """The parts of a built-in data set, and its default settings."""
+    """Returns the parts of a built-in data set, and its default settings."""
     if name == "digits":
         return [Digits()], {"label": "label", "split_into": _DIGITS_CLIENTS}
     options = _synthetic_options(name)
@@ -42,12 +42,12 @@ def find(name: str, seed: int) -> tuple[list[Part], dict[str, Any]]:
 
 
 class _Generated:
-    """A part whose content follows from its fields."""
+    """A part whose content is determined by its fields."""
 
     STORED_AS: ClassVar[str]
 
     def digest(self) -> str:
-        """A store keeps this text, so its words are written out in `STORED_AS`."""
+        """Describes the part by `STORED_AS`. Stores save this text, so it must never change."""
         return self.STORED_AS.format(self)
 
     def stamp(self) -> str:
@@ -116,7 +116,8 @@ def _synthetic_options(name: str) -> dict[str, float]:
             value = math.nan
         most = limits.CLIENTS_IN_A_SPLIT if key == "clients" else 1_000_000
         is_count = key in ("clients", "rows")
-        if key not in options or not is_count <= value <= most or (is_count and value % 1):
+        least = 1 if is_count else 0
+        if key not in options or not least <= value <= most or (is_count and value % 1):
             raise InputError(
                 f"{setting!r} is not a setting of synthetic, or is out of range. "
                 "Write it like synthetic:clients=1000,alpha=0.5,beta=0.5,rows=20."

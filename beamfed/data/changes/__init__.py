@@ -1,1 +1,1 @@
-"""Changing a finished store: appending rows, and forgetting clients."""
+"""Changes to a finished store: appending rows, and forgetting clients."""

@@ -1,7 +1,7 @@
-"""Adding rows to a store.
+"""Adds rows to a store.
 
-The new rows are partitioned as any data is, into a small store of their own, called a segment.
-`linking.py` then makes that a part of the store.
+The new rows are partitioned like any other data, into a small store of their own, called a segment.
+`linking.py` then makes the segment a part of the main store.
 """
 
 import dataclasses
@@ -39,9 +39,13 @@ class OvertakenError(Exception):
 
 
 def make_if_absent(order: Order, runner: Runner | None) -> Appended | None:
-    """None if there is a store of other data, which another process may just have made."""
+    """Builds the store if there is none. Returns None if the data still has to be appended.
+
+    That is also the case if another process has just built a store of other data there.
+    """
     if is_store(order.folder):
-        attempts.tidy(order.folder)  # a kill may have come just after its manifest
+        # An earlier process may have been killed just after it wrote the manifest.
+        attempts.tidy(order.folder)
         return None
     pipeline.build(order, runner or Runner())
     store = Store(order.folder)
@@ -52,7 +56,7 @@ def make_if_absent(order: Order, runner: Runner | None) -> Appended | None:
 
 
 def for_store(order: Order) -> Order:
-    """The order, with a request for rows that fit the store in its folder."""
+    """Returns the order with the settings and columns of the store that is in its folder."""
     store = Store(order.folder)
     settings = Settings(**_settings_for(store, order.request.settings, order.name))
     order_by, before = order.request.order_by, origin.saved_settings(store).get("order_by")
@@ -65,7 +69,7 @@ def for_store(order: Order) -> Order:
 
 
 def _settings_for(store: Store, given: Settings, name: str) -> dict[str, Any]:
-    """The settings that new rows are read with: the store's, unless the user gives others."""
+    """Returns the settings for reading new rows: the store's, unless the user gives others."""
     if store.manifest.arbitrary_clients:
         raise InputError(
             f"{name} holds test data that names no clients, so nothing can be appended to it. "
@@ -76,12 +80,12 @@ def _settings_for(store: Store, given: Settings, name: str) -> dict[str, Any]:
     saved |= {"client": client_setting(saved.get("client")), "label": label}
     own = {field.name: getattr(given, field.name) for field in dataclasses.fields(Settings)}
     chosen = {key: value for key, value in own.items() if value != getattr(usual, key)}
-    # Where the format named the store's clients, other files may do so in a column.
+    # If the store's clients were named by its files' format, new files may name them in a column.
     for key in (*_NAMING, "label") if any(map(saved.get, _NAMING)) else ("label",):
         if key in chosen and _folded(chosen[key]) != _folded(saved.get(key)):
             raise _other_setting(name, key, saved.get(key), chosen[key])
         if saved.get(key):
-            chosen.pop(key, None)  # the store's spelling counts
+            chosen.pop(key, None)  # the store's spelling of the name is used
     kept = {key: saved[key] for key in own if saved.get(key) is not None}
     found = own | {k: tuple(v) if isinstance(v, list) else v for k, v in kept.items()} | chosen
     return found | {"exclude": tuple(dict.fromkeys([*kept.get("exclude", ()), *given.exclude]))}
@@ -100,7 +104,7 @@ def _folded(setting: Any) -> object:
 
 
 def append(order: Order, runner: Runner | None) -> Appended:
-    """`order` is as `for_store` gives it."""
+    """Appends the order's new sources to its store. The order must come from `for_store`."""
     was_overtaken = False
     while True:
         store = Store(order.folder)
@@ -118,7 +122,7 @@ def append(order: Order, runner: Runner | None) -> Appended:
 
 
 def segment_folder(path: str, sources: str) -> str:
-    """A new one. `sources` is equal for each try of one append."""
+    """Returns a new segment's folder. `sources` must be the same for every try of one append."""
     return files.join(path, CHANGES, transaction.new_segment(sources))
 
 
@@ -133,9 +137,10 @@ def _build(path: str, segment: Order, runner: Runner) -> None:
 
 
 def join(path: str, folder: str, changed: Sequence[str] = ()) -> tuple[Store, pb.Append]:
-    """Makes the segment in `folder` a part of the store. It may be repeated.
+    """Makes the segment in `folder` a part of the store. It is safe to repeat.
 
-    `changed` names the segment's sources that may hold rows of the store's again.
+    `changed` names the segment's sources that have changed since the store took them in, and so may
+    repeat rows that it has.
     """
     name, segment, warning = _name_of(folder), None, None
 

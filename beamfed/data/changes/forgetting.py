@@ -1,7 +1,7 @@
-"""Taking clients out of a store.
+"""Removes clients from a store.
 
-One Beam pipeline reads every shard, since the statistics must be made again from the rows that
-stay. It writes again only the shards that held those clients.
+One Beam pipeline reads every shard, since the columns' statistics must be computed again from the
+remaining rows. It rewrites only the shards that held the removed clients.
 """
 
 import hashlib
@@ -46,13 +46,17 @@ class Removed(NamedTuple):
 def forget_in_store(
     path: str, ids: Sequence[str], runner: Runner, first: Callable[[set[str]], None] | None = None
 ) -> Removed:
-    """`ids` has no repeats. `first` gets those that the store has, while it still has them."""
+    """Removes these clients from the store at `path`, and returns what was removed.
+
+    `ids` must have no repeats. `first` is called with the ids that the store has, before they are
+    removed.
+    """
     removed = Removed([], 0)
 
     def make(change: Change) -> pb.StoreManifest | None:
         nonlocal removed
         manifest = change.draft()
-        # An append that was killed may hold rows of a client that the store does not.
+        # An append that was killed may have left rows of a client that is not in the store.
         transaction.abandon_segments(path, manifest)
         positions = lookup.positions_of(path, manifest, keys.keys_of(ids))
         found = [client for client, at in zip(ids, positions, strict=True) if at != lookup.ABSENT]
@@ -66,7 +70,7 @@ def forget_in_store(
             first(named)
         _remove(change, manifest, gone, pieces, runner)
         _end_earlier_states(change.store, manifest)
-        # A note may quote a cell, and does not say whose it is.
+        # A note may quote a cell, and we cannot tell which client the cell came from.
         del manifest.notes[:]
         origin.rename_sources(manifest, lambda name: FORGOTTEN if mentions(name, named) else name)
         manifest.forgotten_clients += len(found)
@@ -81,14 +85,14 @@ def forget_in_store(
 
 class _Job(NamedTuple):
     path: str
-    prefix: str  # of the files that it writes, within the store
+    prefix: str  # of the files that the job writes, relative to the store's folder
     schema: bytes  # a manifest with only the columns
 
 
 class _Task(NamedTuple):
     number: int
-    shard: bytes  # its message
-    cuts: Array  # the pieces to leave out, by offset
+    shard: bytes  # the serialized `pb.Shard`
+    cuts: Array  # the pieces to remove, sorted by offset
 
 
 def _remove(
@@ -145,7 +149,10 @@ def _read_report(path: str) -> pb.StoreManifest:
 
 
 def _rewrite(task: _Task, path: str, prefix: str, schema: bytes) -> None:
-    """Reports on a shard without the cuts, in a manifest of it alone."""
+    """Rewrites one shard without the task's cuts, if it has any, and writes a report.
+
+    The report is a manifest with only that shard and its columns' statistics.
+    """
     shard, cuts = pb.Shard.FromString(task.shard), task.cuts
     starts = np.append(0, cuts["offset"] + cuts["bytes"])
     lengths = np.append(cuts["offset"], shard.bytes) - starts
@@ -169,7 +176,7 @@ def _rewrite(task: _Task, path: str, prefix: str, schema: bytes) -> None:
         if records:
             stays = ~np.isin(index["offset"], cuts["offset"])
             index = index[stays]
-            index["offset"] = _closed_up(index["offset"], cuts)
+            index["offset"] = _offsets_after_cuts(index["offset"], cuts)
             files.write_atomic(records_file(path, shard), content)
             keys.write_keys(path, shard, entries[stays])
             index_file(path, shard).write(index)
@@ -183,16 +190,18 @@ def _rewrite(task: _Task, path: str, prefix: str, schema: bytes) -> None:
 def _summaries(
     columns: Sequence[Column], records: Sequence[pb.ClientRecord], shard: pb.Shard
 ) -> Iterator[pb.ColumnSummary]:
+    if not records:
+        return
     counts, dtypes = [record.rows for record in records], [column.dtype for column in columns]
     cells = [cells_of(record, shard.narrower, dtypes) for record in records]
-    for slot, column in enumerate(columns if records else ()):
+    for slot, column in enumerate(columns):
         values = decode(column, [own[slot] for own in cells], counts)
         is_text = column.dtype == STRING
         yield summary.summarize(column, pa.array(values, pa.large_string()) if is_text else values)
 
 
-def _closed_up(offsets: Array, cuts: Array) -> Array:
-    """Where these records lie once the cuts are out of their shard."""
+def _offsets_after_cuts(offsets: Array, cuts: Array) -> Array:
+    """Returns the new offsets of these records, once the cuts are removed from their shard."""
     before = np.append(0, np.cumsum(cuts["bytes"]))
     moved: Array = offsets - before[np.searchsorted(cuts["offset"], offsets)]
     return moved
@@ -201,13 +210,14 @@ def _closed_up(offsets: Array, cuts: Array) -> Array:
 def _renumbered(
     entries: tiers.Entries, gone: Array, cuts: Sequence[Array], has_rows: Array
 ) -> tiers.Entries:
+    """Returns the tiers' entries without the removed clients, renumbered for the new shards."""
     arrivals, pieces = (found[~np.isin(found["position"], gone)] for found in entries[:2])
     for found in (arrivals, pieces):
         found["position"] -= np.searchsorted(gone, found["position"])
     pieces = pieces[np.argsort(pieces["shard"], kind="stable")]
     bounds = np.searchsorted(pieces["shard"], np.arange(1, len(cuts)))
     for offsets, own in zip(np.split(pieces["offset"], bounds), cuts, strict=True):
-        offsets[:] = _closed_up(offsets, own)
+        offsets[:] = _offsets_after_cuts(offsets, own)
     pieces["shard"] = (np.cumsum(has_rows) - 1)[pieces["shard"]]
     return tiers.Entries(arrivals, pieces, entries.marks)
 
@@ -220,7 +230,7 @@ def _end_earlier_states(store: Store, manifest: pb.StoreManifest) -> None:
 
 
 def _list_superseded(change: Change, manifest: pb.StoreManifest) -> None:
-    """Lists every file of the store that the new manifest does not need."""
+    """Lists in `manifest.superseded` every file of the store that is no longer needed."""
     needed = {
         *(f"{shard.name}.tfrecord" for shard in manifest.shards),
         *(f"{s.listing or s.name}.{end}" for s in manifest.shards for end in ("index", "keys")),
@@ -229,7 +239,7 @@ def _list_superseded(change: Change, manifest: pb.StoreManifest) -> None:
     }
     in_use = {name.split("/")[1] for name in needed if name.startswith(f"{CHANGES}/")}
     in_use.add(change.id)
-    # The folders that are left out here go whole, as those of unfinished changes do.
+    # A folder that is dropped from this list is deleted whole, like that of an unfinished change.
     manifest.changes[:] = [name for name in manifest.changes if name in in_use]
     path = change.store.path
     transaction.abandon_segments(path, manifest)

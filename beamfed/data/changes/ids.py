@@ -1,4 +1,4 @@
-"""The ids of clients to forget, and the names that mention one of them."""
+"""Reads the ids of clients to forget, and finds the names that mention one of those ids."""
 
 import numbers
 import os
@@ -11,14 +11,14 @@ from beamfed.data.ingest.listing import check_scheme
 from beamfed.errors import InputError
 from beamfed.records import files
 
-FORGOTTEN = "(forgotten)"  # in the place of a name that mentioned a client
+FORGOTTEN = "(forgotten)"  # replaces a name that mentioned a forgotten client
 _NOT_TEXT = re.compile(r"[\0-\x08\x0e-\x1a\x1c-\x1f]")
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _WORD = re.compile(r"[^\W_]+|.", re.DOTALL)
 
 
 def read_ids(path: files.PathLike, encoding: str | None) -> list[str]:
-    """One id a line. Spaces around it do not count, unless they are within double quotes."""
+    """Reads one id from each line. Spaces around an id are dropped, unless it is in quotes."""
     name, ids = os.fspath(path), list[str]()
     check_scheme(name)
     if os.path.isdir(name) or not files.exists(files.absolute(name)):
@@ -45,7 +45,7 @@ def as_ids(clients: Iterable[object]) -> list[str]:
 
 
 def mentions(text: str, ids: Collection[str]) -> bool:
-    """Whether one of the ids stands in a path or a message, other than within a longer word."""
+    """Whether one of the ids occurs in a path or a message, other than as part of a longer word."""
     for spelling in {text, urllib.parse.unquote(text)}:
         words = _WORD.findall(spelling)
         for start in range(len(words)):

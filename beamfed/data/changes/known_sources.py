@@ -1,4 +1,4 @@
-"""Which sources a store has taken in already."""
+"""Finds out which sources a store has already taken in."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -20,11 +20,15 @@ from beamfed.records.tensors import Array
 class Sorted(NamedTuple):
     new: list[Part]
     passed_over: list[str]
-    changed: list[str]  # those of the new ones whose place the store has had a source from
+    changed: list[str]  # the new sources that come from a path which the store has read before
 
 
 def sort_out(store: Store, parts: Sequence[Part], is_thorough: bool) -> Sorted:
-    """Reads a file only if it may be one that the store has, or a copy of another of these."""
+    """Sorts the parts into those that are new to the store and those that it already has.
+
+    A file is read only if it may be one that the store has, or a copy of another of these parts.
+    With `is_thorough`, every file whose stamp is unknown is read.
+    """
     if media := [part for part in parts if isinstance(part, Files)]:
         return _sort_out_media(store, media)
     facts = quick_facts(parts)
@@ -50,7 +54,7 @@ def sort_out(store: Store, parts: Sequence[Part], is_thorough: bool) -> Sorted:
 
 
 def _sort_out_media(store: Store, parts: Sequence[Files]) -> Sorted:
-    """Each picture or clip is new or known on its own."""
+    """Sorts pictures or clips file by file, since one part may hold both new and known files."""
     found = Sorted([], [], [])
     for part in parts:
         new = part.only(~holds(store, marks.marks_of(stamps_of_files(part))))
@@ -68,7 +72,7 @@ def _known(store: Store, facts: Sequence[Fact]) -> set[Fact]:
 
 
 def holds(store: Store, wanted: Array) -> Array:
-    """Whether the store has each of these marks."""
+    """Returns whether the store has each of these marks."""
     manifest = store.manifest
     if manifest.first_sources.name:
         listed = [
@@ -88,7 +92,10 @@ def holds(store: Store, wanted: Array) -> Array:
 
 
 def of_release_1(store: Store) -> Array | None:
-    """The marks of a store that has none. None if it does not list all of its sources."""
+    """Makes marks for a store of release 1, from the sources that its manifest lists.
+
+    Returns None if the manifest does not list all of the store's sources.
+    """
     listed, count = origin.saved_sources(store.manifest)
     if not listed or len(listed) < count:
         return None

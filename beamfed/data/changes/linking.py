@@ -1,4 +1,4 @@
-"""Making a segment, which is a small store of new rows, a part of the store that it is for."""
+"""Links a segment, which is a small store of new rows, into the main store."""
 
 import math
 import time
@@ -23,7 +23,10 @@ _EXACT_IN_FLOAT64 = 2**53
 
 
 def link(change: Change, name: str, new: Store, marks: Array) -> tuple[pb.StoreManifest, Array]:
-    """The next manifest, and the pieces that known clients gain. `name` is the segment's folder."""
+    """Returns the manifest with the segment `new` added, and the pieces that known clients gain.
+
+    `name` is the name of the segment's folder.
+    """
     store, manifest = change.store, change.draft()
     earlier = pb.StoreManifest()
     earlier.CopyFrom(store.manifest)
@@ -63,7 +66,11 @@ def described(new: Store, new_clients: int) -> pb.Append:
 def _add_shards(
     change: Change, name: str, new: Store, manifest: pb.StoreManifest
 ) -> tuple[Array, Array]:
-    """Lists only the new clients in each shard's index and keys. The others' rows become pieces."""
+    """Adds the segment's shards to the manifest, and returns the new arrivals and pieces.
+
+    Each shard gets a new index and keys file that list only the new clients. The rows of known
+    clients become pieces.
+    """
     folder, count = change.store.path, change.store.clients
     keyed = [keys.read_keys(new.path, shard) for shard in new.manifest.shards]
     everyone = lookup.positions_of(folder, manifest, np.concatenate(keyed))
@@ -86,7 +93,7 @@ def _add_shards(
 
 
 def _check_sizes(store: Store, pieces: Array) -> None:
-    """No client may grow past what a worker can hold."""
+    """Raises InputError if these pieces would take a client over the size limit."""
     most = sum(shard.bytes for shard in store.manifest.shards) + pieces["bytes"]
     pieces = np.sort(pieces[most > limits.CLIENT_BYTES], order="position")
     old = pieces_of_clients(store, pieces["position"])
@@ -98,13 +105,16 @@ def _check_sizes(store: Store, pieces: Array) -> None:
 
 
 def _widen(manifest: pb.StoreManifest, store: Store, new: Store) -> None:
-    """Whole numbers become float64 once they have a gap. No shard is written again for that."""
+    """Changes a column of whole numbers to float64 once it has a missing value.
+
+    No shard is rewritten. Each shard with the old type records it in `narrower`.
+    """
     old_shards = len(store.manifest.shards)
     for slot, (name, column) in enumerate(store.columns.items()):
         added = new.columns[name]
         if added.dtype == column.dtype:
             continue
-        # The segment is the narrower one if another append widened the column meanwhile.
+        # The segment has the narrower type if another append widened the column in the meantime.
         narrow, shards = column, manifest.shards[:old_shards]
         if column.dtype.kind == "f":
             narrow, shards = added, manifest.shards[old_shards:]

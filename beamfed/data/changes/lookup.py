@@ -1,4 +1,4 @@
-"""Finding clients by their keys, at a cost that follows their number and not the store's size."""
+"""Finds clients by their keys, without reading the keys of the whole store."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _IDENTITY = np.dtype([("key", ">u8"), ("crc", ">u4")])  # big-endian, so that it
 
 
 def positions_of(folder: str, manifest: pb.StoreManifest, wanted: Array) -> Array:
-    """The number in the store of each client, or ABSENT. `wanted` has entries of a keys file."""
+    """Returns each client's position in the store, or ABSENT. `wanted` is from `keys_of`."""
     shards = manifest.shards[: manifest.first_shards] if manifest.tiers else manifest.shards
     firsts = np.cumsum([0, *(shard.clients for shard in shards)]).tolist()
 

@@ -1,4 +1,4 @@
-"""A file that has changed since the store took it in. It may hold new rows, or old ones again."""
+"""Checks whether a file that changed since the store took it in would repeat old rows."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,13 +11,17 @@ from beamfed.records.tensors import Array
 
 _SAMPLED_CLIENTS = 100
 _SAMPLED_BYTES = 2**26
-_MOST_BY_CHANCE = 0.1  # of the new rows, the share that may equal an old row of the same client
+_MOST_BY_CHANCE = 0.1  # the share of the new rows that may equal an old row of the same client
 
 
 def check(
     store: Store, draft: pb.StoreManifest, positions: Array, changed: Sequence[str]
 ) -> str | None:
-    """Refuses a draft that gives these clients many of their own rows again. Returns a warning."""
+    """Raises InputError if many of the rows that `draft` adds to these clients are repeats.
+
+    It compares a sample of the clients, and only if some source has `changed`. If the rows pass, it
+    returns a warning about the changed source.
+    """
     if not changed or not len(positions):
         return None
     size = sum(shard.bytes for shard in store.manifest.shards)

@@ -1,11 +1,13 @@
-"""One change to a store, which happens whole or not at all.
+"""Applies one change to a store, which happens completely or not at all.
 
-A change writes new files in a folder of its own, and then replaces the manifest if that is still
-the one it began with. Otherwise it starts again. Once it has replaced the manifest, no change that
-began earlier can succeed, so their folders can go: that is how a killed one is cleaned up.
+A change writes new files in a folder of its own. It then replaces the manifest, provided that the
+manifest has not changed since it began. Otherwise it starts again. Once a change has replaced the
+manifest, no change that began earlier can succeed, so their folders are deleted. That also cleans
+up after a change that was killed.
 
-An append first builds its rows into a segment, in another folder, which outlasts a lost race. A
-segment's folder is deleted only once the manifest lists it as abandoned, and then it cannot join.
+An append first builds its rows into a segment. The segment has a separate folder, so it need not be
+built again if the append loses a race. That folder is deleted by others only once the manifest
+lists it as abandoned, after which the segment cannot join the store.
 """
 
 import contextlib
@@ -27,7 +29,7 @@ from beamfed.records.locks import locked
 
 _CHANGE = re.compile("[0-9a-f]{16}")
 _SEGMENT = re.compile(r"rows-(?P<time>\d+)-(?P<sources>[0-9a-f]{8})-[0-9a-f]{8}")
-_SECONDS_TO_BUILD = 2 * 24 * 3600  # a segment that has not joined by then is taken for dead
+_SECONDS_TO_BUILD = 2 * 24 * 3600  # a segment that has not joined by then is taken to be dead
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,14 @@ class Change:
         return files.join(self.store.path, CHANGES, self.id)
 
     def name(self, name: str) -> str:
-        """What the manifest calls a file in this change's folder."""
+        """Returns the path, relative to the store, of a file in this change's folder."""
         return files.join(CHANGES, self.id, name)
 
     def draft(self) -> pb.StoreManifest:
-        """A copy of the manifest in today's format. For format 1, this reads every id."""
+        """Returns a copy of the manifest in the current format, for the change to edit.
+
+        Upgrading a store of format 1 reads every client's id.
+        """
         store, draft = self.store, pb.StoreManifest()
         draft.CopyFrom(store.manifest)
         draft.changes.append(self.id)
@@ -63,9 +68,13 @@ class Change:
 
 
 def apply(path: str, make: Callable[[Change], pb.StoreManifest | None]) -> Store:
-    """`make` gives the next manifest, or None to leave the store as it is. It may be repeated."""
+    """Changes the store at `path`, and returns the result.
+
+    `make` returns the next manifest, or None to leave the store as it is. It is called again if
+    another change comes first.
+    """
     states.read_manifest(path)  # so that no lock is put in a folder that is not a store
-    # On a disk, waiting for a lock spares the loser of a race its second try.
+    # On a disk, a lock makes changes take turns, so that none has to try twice.
     with contextlib.nullcontext() if files.is_remote(path) else locked(path, wait=True):
         while (store := _attempt(path, make)) is None:
             pass
@@ -73,13 +82,17 @@ def apply(path: str, make: Callable[[Change], pb.StoreManifest | None]) -> Store
 
 
 def new_segment(sources: str) -> str:
-    """A name for a segment's folder. `sources` is equal for each try of one append."""
+    """Returns a name for a segment's folder. `sources` is the same for each try of one append."""
     digest = hashlib.sha256(repr(sources).encode()).hexdigest()[:8]
     return f"rows-{int(time.time())}-{digest}-{secrets.token_hex(4)}"
 
 
 def abandon_segments(path: str, manifest: pb.StoreManifest, but_for: str | None = None) -> None:
-    """Gives up every segment that has not joined, or only the dead ones and other tries of one."""
+    """Lists as abandoned the segments that have not joined the store.
+
+    With `but_for`, which names a segment, it abandons only dead segments and other tries of the
+    same append.
+    """
     own = _SEGMENT.fullmatch(but_for or "")
     for name in set(_unlisted(path, manifest)).difference(manifest.abandoned):
         if other := _SEGMENT.fullmatch(name):
@@ -89,7 +102,7 @@ def abandon_segments(path: str, manifest: pb.StoreManifest, but_for: str | None 
 
 
 def leftovers(path: str, manifest: pb.StoreManifest) -> list[str]:
-    """What can go once this manifest is in place, by its paths within the store."""
+    """Returns the paths within the store that can be deleted once this manifest is in place."""
     folders = (
         n for n in _unlisted(path, manifest) if _CHANGE.fullmatch(n) or n in manifest.abandoned
     )
@@ -115,7 +128,7 @@ def _attempt(path: str, make: Callable[[Change], pb.StoreManifest | None]) -> St
         spare = leftovers(path, manifest)
     except BaseException as error:
         files.delete_tree(change.folder)
-        # The winner of a race deletes the loser's files, and then anything may fail.
+        # The winner of a race deletes the loser's files, which can cause any error in the loser.
         if isinstance(error, Exception) and conditional.read(file) != before:
             return None
         raise
@@ -124,7 +137,7 @@ def _attempt(path: str, make: Callable[[Change], pb.StoreManifest | None]) -> St
     for folder in (change.folder, files.join(path, CHANGES), path):
         files.sync_folder(folder)
     is_replaced = conditional.replace(file, content, before)
-    # A write that was sent twice is refused the second time, although it took effect.
+    # If the write was sent twice, the second was refused although the first took effect.
     if not is_replaced and change.id not in states.read_manifest(path).changes:
         files.delete_tree(change.folder)
         return None

@@ -49,30 +49,30 @@ _CLOUD_PACKAGES = ("apache_beam", "botocore", "google", "requests", "urllib3")
 
 
 def read(path: str, name: str, request: Request) -> Iterator[Rows]:
-    """`name` is the file's name in messages."""
+    """Yields the rows of a file in any format. `name` is the file's name in messages."""
     kind = _kind(path, name, request)
-    with _blamed(name, kind):
+    with _naming_the_file(name, kind):
         yield from _READERS[kind](path, name, request)
 
 
 def spans(path: str, name: str, request: Request, size: int) -> list[Span]:
-    """See `Divisible`."""
+    """Cuts a file into spans, as `Divisible` describes. Returns none if it cannot be cut."""
     kind = _kind(path, name, request)
     if kind not in _SPANS or streams.is_packed(path):
         return []
-    with _blamed(name, kind):
+    with _naming_the_file(name, kind):
         found = list(_SPANS[kind](path, name, request, size))
     return [Span(span.size, functools.partial(_read_span, span, name, kind)) for span in found]
 
 
 def _read_span(span: Span, name: str, kind: str) -> Iterator[Rows]:
-    with _blamed(name, kind):
+    with _naming_the_file(name, kind):
         yield from span.read()
 
 
 def _kind(path: str, name: str, request: Request) -> str:
     start, settings = _start(path, name), request.settings
-    with _blamed(name, "text"):
+    with _naming_the_file(name, "text"):
         return recognition.format_of(start, path, name, settings.encoding, settings.delimiter)
 
 
@@ -84,24 +84,27 @@ def default_label(path: str, name: str) -> str | None:
 
 
 def splits(path: str, name: str) -> list[str]:
-    """A database's splits, or a workbook's sheets. Other files have none."""
+    """Returns a database's splits, or a workbook's sheets. Other files have none."""
     kind = recognition.binary_format(_start(path, name))
     if kind not in ("SQLite", "a zip archive"):
         return []
-    with _blamed(name, kind), streams.local_copy(path) as local:
+    with _naming_the_file(name, kind), streams.local_copy(path) as local:
         if kind == "SQLite":
             return examples.splits(local, name)
         return workbook.sheets(local) if workbook.is_workbook(local) else []
 
 
 def _start(path: str, name: str) -> bytes:
-    with _blamed(name, "a compressed file"), streams.open_bytes(path) as stream:
+    with _naming_the_file(name, "a compressed file"), streams.open_bytes(path) as stream:
         return stream.read(recognition.START_BYTES)
 
 
 @contextlib.contextmanager
-def _blamed(name: str, kind: str) -> Iterator[None]:
-    """A damaged file makes the libraries that parse it raise nearly anything."""
+def _naming_the_file(name: str, kind: str) -> Iterator[None]:
+    """Turns an error from parsing into an InputError that names the file.
+
+    It catches every type, since a damaged file can make a library raise nearly anything.
+    """
     try:
         yield
     except InputError:
@@ -127,7 +130,7 @@ def _blamed(name: str, kind: str) -> Iterator[None]:
 
 
 def _is_the_systems_fault(error: Exception) -> bool:
-    """True of a full disk or a failed download, which say nothing of the file."""
+    """Whether the error is one such as a full disk or a failed download, and not a bad file."""
     home = type(error).__module__.partition(".")[0]
     is_network = isinstance(error, ConnectionError | TimeoutError) or home in _CLOUD_PACKAGES
     return is_network or getattr(error, "errno", None) in (errno.ENOSPC, errno.EIO, errno.EMFILE)

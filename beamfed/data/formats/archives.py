@@ -1,4 +1,7 @@
-"""Zip archives of several members: NPZ files and workbooks. `streams` unpacks a lone file."""
+"""Reads zip archives of several members, which are NPZ files or workbooks.
+
+An archive with a single data file is unpacked by `streams.py` instead.
+"""
 
 import zipfile
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Avro's container files."""
+"""Reads Avro's container files."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ def read(path: str, name: str, request: Request) -> Iterator[Rows]:
 
 
 def spans(path: str, name: str, request: Request, size: int) -> Iterator[Span]:
-    """Finding the file's blocks decodes none of their records."""
+    """Cuts the file between Avro's blocks. Finding those decodes none of their records."""
     with _opened(path, name) as (_, blocks):
         start, before, records, count, length = 0, 0, 0, 0, 0
         for run in _runs(blocks):
@@ -51,7 +51,7 @@ def _opened(path: str, name: str) -> Iterator[tuple[Any, Iterable[Any]]]:
 
 
 def _runs(blocks: Iterable[Any]) -> Iterator[list[Any]]:
-    """The file's own blocks, which are small, several at a time."""
+    """Groups Avro's own blocks, which are small, into lists that each make one block of rows."""
     run, size, records = [], 0, 0
     for block in blocks:
         run.append(block)

@@ -1,4 +1,4 @@
-"""Formats that Arrow reads, which know their columns' types: Parquet, ORC and its own."""
+"""Reads the typed formats that Arrow supports: Parquet, ORC and Arrow's own."""
 
 import contextlib
 import functools
@@ -19,11 +19,11 @@ _PANDAS_INDEX = "__index_level_"
 def read_parquet(
     path: str, name: str, request: Request, groups: range | None = None, before: int = 0
 ) -> Iterator[Rows]:
-    """`groups` are the row groups to read, if not all, and `before` rows precede them."""
+    """Reads the given row groups, or all of them. `before` is the number of earlier rows."""
     with _parquet_file(path) as file:
         about = file.metadata
         size = sum(about.row_group(n).total_byte_size for n in range(about.num_row_groups))
-        # Encoded sizes understate, so there is a cap on rows too.
+        # The encoded size understates the size in memory, so we limit the rows too.
         step = min(rows_in_a_block(size, about.num_rows), 2**21 // (about.num_columns + 15) + 1)
         batches = file.iter_batches(step, groups, use_threads=False)
         yield from _read_batches(batches, name, request, before)
@@ -52,7 +52,7 @@ def _parquet_file(path: str) -> Iterator[Any]:
     with streams.seekable(path) as stream:
         yield pyarrow.parquet.ParquetFile(
             stream,
-            # A remote file is read a whole column of a row group at a time, and so in order.
+            # With no buffer, a remote file is read in order, one whole column chunk at a time.
             buffer_size=0 if files.is_remote(path) else 1 << 20,
             pre_buffer=False,
             page_checksum_verification=True,
@@ -77,7 +77,7 @@ def read_orc(path: str, name: str, request: Request) -> Iterator[Rows]:
 
     with streams.local_copy(path) as local, pa.OSFile(local) as stream:
         file = pyarrow.orc.ORCFile(stream)
-        # Older ones misread a time that is out of range, or end the process on a damaged file.
+        # Older versions misread a time that is out of range, or crash on a damaged file.
         needed = 25 if "timestamp[" in str(file.schema.types) else 20
         if pa.cpp_version_info.major < needed:
             raise InputError(
@@ -117,9 +117,9 @@ def _read_batches(
 
 
 def check_distinct(names: Sequence[str], where: str) -> None:
-    for name, count in Counter(names).most_common(1):
-        if count > 1:
-            raise InputError(f"{where} has {count} columns named {name!r}. Rename them.")
+    commonest, count = max(Counter(names).items(), key=lambda pair: pair[1], default=("", 0))
+    if count > 1:
+        raise InputError(f"{where} has {count} columns named {commonest!r}. Rename them.")
 
 
 def check_lengths(lengths: Mapping[str, int], where: str) -> None:

@@ -1,7 +1,7 @@
-"""CSV, TSV and their kin. Every cell is read as text; types are settled later.
+"""Reads CSV, TSV and other delimited text. Cells are read as text, and are typed later.
 
-Arrow parses each block that has one row on each line. A block with blank lines, quoted line
-breaks or a fault goes to Python's reader, which knows the line that it is on.
+Arrow parses each block that has exactly one row on each line. A block with blank lines, quoted line
+breaks or a mistake goes to Python's reader, which can say what line it is on.
 """
 
 import csv
@@ -26,6 +26,7 @@ from beamfed.data.ingest.survey import too_many_columns
 from beamfed.data.rows import Request, Rows, Span, with_first_notes, with_notes
 from beamfed.errors import InputError
 from beamfed.records.tensors import Array
+from beamfed.terminal import counted
 
 _SAMPLE_CHARACTERS = 2**18
 _MOST_SAMPLE_CHARACTERS = 2**23
@@ -51,7 +52,7 @@ def spans(path: str, name: str, request: Request, size: int) -> Iterator[Span]:
 
 
 def _whole_rows(text: Text, layout: Layout, request: Request) -> Iterator[str]:
-    """The text in the blocks that `_parsed` takes, found without parsing them."""
+    """Yields the text in the same blocks as `_parsed` would take, without parsing them."""
     dialect, sample = layout.dialect, _sample(text, request.settings.delimiter)
     block = _below_header(sample, layout)
     above, block = sample[: len(sample) - len(block)], block + text.read_lines()
@@ -60,7 +61,7 @@ def _whole_rows(text: Text, layout: Layout, request: Request) -> Iterator[str]:
         while dialect.ends_in_quotes(last):
             lines.append(line := text.read_line())
             if not line or (length := length + len(line)) > limits.ROW_BYTES:
-                return  # the quote is never closed, which a single reader will report
+                return  # the quote is never closed; the file stays whole, and its reader says so
             last = '"' + dialect.prepare_in_quotes(line)
         yield "".join(lines)
         above, block = "", text.read_lines()
@@ -106,7 +107,7 @@ def _parsed(block: str, rest: Text, line: int, layout: Layout) -> Iterator[Rows]
 
 
 def _sample(text: Text, delimiter: str | None) -> str:
-    """The first lines. There are several, however wide the table is."""
+    """Reads the first lines. It takes several of them, however wide the table is."""
     sample = text.read_lines(_SAMPLE_CHARACTERS)
     first = with_newlines(sample).partition("\n")[0]
     marks = [",", ";", "\t", "|", "::", (delimiter or "").strip(" ") or ","]
@@ -120,7 +121,7 @@ def _by_arrow(block: str, line: int, layout: Layout) -> _Block | None:
     if dialect.delimiter == " " or "\0" in block or block.startswith("\ufeff"):
         return None
     if dialect.quoted and '"' in block:
-        # Arrow takes an unclosed quote without a word, and may swallow rows.
+        # Arrow accepts an unclosed quote silently, and may then swallow the following rows.
         mark = re.escape(dialect.mark)
         cell = rf'(?:"(?:[^"\n]++|"")*+"|[^"\n{mark}]*+)'
         if not re.fullmatch(rf"(?:{cell}(?:{mark}{cell})*+\n)*+", block):
@@ -147,7 +148,7 @@ def _by_arrow(block: str, line: int, layout: Layout) -> _Block | None:
 
 
 def _by_python(block: str, rest: Text, line: int, layout: Layout, name: str) -> _Block:
-    """Reads on into `rest` if the block ends inside a quoted cell."""
+    """Parses a block with Python's reader. If it ends inside a quoted cell, `rest` is read on."""
     more = map(layout.dialect.prepare_in_quotes, iter(rest.read_line, ""))
     reader = layout.dialect.reader(itertools.chain(io.StringIO(block, newline=""), more))
     width, count = len(layout.names), with_newlines(block).count("\n")
@@ -183,11 +184,14 @@ def _wrong_width(where: str, found: int, layout: Layout) -> str:
     if found > width:
         advice = f"Put quotes around any cell that contains {layout.dialect.delimiter!r}."
     above = "header" if layout.header else "first row"
-    return f"{where}: the row has {found} cell{'s' * (found > 1)} and the {above} {width}. {advice}"
+    return f"{where}: the row has {counted(found, 'cell')} and the {above} {width}. {advice}"
 
 
 def _rows(columns: list[pa.Array], places: Array, layout: Layout, name: str) -> Rows:
-    """Without rows of empty cells, and without the header where files were joined end to end."""
+    """Makes a block of rows, leaving out empty rows and repeats of the header.
+
+    The header repeats where several files were joined end to end.
+    """
     columns = list(map(layout.dialect.restore, columns))
     if layout.dialect.padded:
         columns = [pc.utf8_ltrim(column, " ") for column in columns]

@@ -1,4 +1,4 @@
-"""What separates the cells of a text file, and how they are quoted."""
+"""Detects a text file's dialect: what separates its cells, and how they are quoted."""
 
 import csv
 import dataclasses
@@ -45,11 +45,11 @@ class Dialect:
 
     @property
     def mark(self) -> str:
-        """The delimiter of prepared text."""
+        """The delimiter in text that has been through `prepare`. It is always one byte."""
         return self.delimiter if len(self.delimiter.encode()) == 1 else _STAND_IN
 
     def prepare(self, lines: str) -> str:
-        """Whole lines, in a form that a CSV parser takes."""
+        """Rewrites whole lines into a form that a CSV parser accepts."""
         if self.terminated:
             lines = _QUOTED_OR_LAST_SEMICOLON.sub(r"\1", lines)
         if self.mark == self.delimiter:
@@ -63,25 +63,26 @@ class Dialect:
         return self.prepare('"' + line)[1:]
 
     def ends_in_quotes(self, prepared: str) -> bool:
-        """Whether these lines, which begin outside any cell, end inside a quoted one."""
+        """Whether these lines, which begin outside any cell, end inside a quoted cell."""
         end = prepared.rfind('"') + 1
         if not (end and self.quoted):
             return False
         edge, pad = rf"{re.escape(self.mark)}\r\n", " *+" if self.padded else ""
-        # A lone quote after other text either closes a cell or is text, so the past is settled.
+        # A lone quote after other text either closes a cell or is plain text. Either way no quoted
+        # cell is open after it, so we need only look at what follows.
         settled = re.compile(rf'[^{edge}" ]"(?!")').search(prepared, max(0, end - 4096))
         rest = prepared[settled.end() : end] if settled else "\n" + prepared[:end]
         cell_start = rf'[{edge}](?:{pad}"(?:[^"]++|"")*+"|(?!{pad}"))'
         return not re.fullmatch(rf"(?:{cell_start}|[^{edge}]++)*+", rest)
 
     def restore(self, column: pa.Array) -> pa.Array:
-        """Puts the delimiter back into the quoted cells that had it."""
+        """Undoes `prepare` in the quoted cells that contained the delimiter."""
         if self.mark == self.delimiter:
             return column
         return pc.replace_substring(column, self.mark, self.delimiter)
 
     def reader(self, prepared: Iterable[str], strict: bool = True) -> Any:
-        # The limit is the whole process's, and by default less than some people's texts.
+        # This limit applies to the whole process, and its default is too low for long texts.
         csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_BYTES))
         return csv.reader(
             prepared,
@@ -92,7 +93,7 @@ class Dialect:
         )
 
     def records(self, sample: str) -> list[Record]:
-        """The first rows that are not blank, with their cells trimmed."""
+        """Returns the first rows that are not blank, with their cells trimmed."""
         reader = self.reader(io.StringIO(self.prepare(sample), newline=""), strict=False)
         records, start = [], 0
         for row in reader:
@@ -105,7 +106,10 @@ class Dialect:
 
 
 def usual_width(records: list[Record]) -> tuple[int, int]:
-    """The commonest number of cells, and how many records have it. Later records win a tie."""
+    """Returns the commonest number of cells, and how many records have that many.
+
+    Later records win a tie.
+    """
     return Counter(len(record.cells) for record in reversed(records)).most_common(1)[0]
 
 
@@ -122,7 +126,7 @@ def checked_delimiter(given: str) -> str:
 
 
 def detect(sample: str, delimiter: str | None) -> Dialect:
-    """`delimiter` is the user's, if there is one."""
+    """Detects the dialect from a file's first lines, using the user's `delimiter` if given."""
     sample = with_newlines(sample)
     if delimiter is not None:
         delimiter = checked_delimiter(delimiter)
@@ -165,7 +169,7 @@ def _separated_by(delimiter: str, sample: str) -> Dialect:
 
 
 def _agreement(records: list[Record]) -> float:
-    """The share of the records that have the usual number of cells, if that is several."""
+    """Returns the share of records with the usual number of cells, or 0 if that number is one."""
     wide = [record for record in records if len(record.cells) > 1]
     if not wide or (2 * len(wide) < len(records) and len(records[-1].cells) == 1):
         return 0
@@ -182,7 +186,7 @@ def _guess(sample: str) -> Dialect:
         if (share := _agreement(records := dialect.records(sample))) > agreement:
             best, agreement, width = dialect, share, usual_width(records)[0]
     if lines and all("::" in line for line in lines) and _STAND_IN not in sample:
-        # Addresses and source code have double colons too, so these must do plainly better.
+        # IPv6 addresses and source code have double colons too, so `::` must fit clearly better.
         colons = _separated_by("::", sample)
         records = colons.records(sample)
         if _agreement(records) == 1 and (agreement < 1 or usual_width(records)[0] > width):
@@ -193,7 +197,7 @@ def _guess(sample: str) -> Dialect:
 
 
 def _is_quoted_and_spaced(lines: list[str]) -> bool:
-    """As R writes a table: quoted words and bare numbers, with spaces between them."""
+    """Whether the lines are as R writes them: quoted words and bare numbers, between spaces."""
     cell = rf'(?:{_QUOTED}|[^\s",;|]++)'
     is_spaced = all(re.fullmatch(rf"{cell}(?: ++{cell})++", line) for line in lines)
     bare = re.sub(_QUOTED, "", " ".join(lines)).split()

@@ -1,4 +1,4 @@
-"""Typed columns whose plain reading would give other values than the file's."""
+"""Special cases of typed columns, where a plain reading would change the file's values."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -19,10 +19,10 @@ _DIGITS_OF_A_FLOAT = 15
 def columns_of(
     found: Mapping[str, pa.Array], name: str, request: Request | None = None
 ) -> tuple[dict[str, pa.Array], frozenset[str]]:
-    """Columns without structs, and the names of those that have become digits in text.
+    """Flattens structs into columns. Also returns the names of columns that became text.
 
-    Long whole decimals are read as a CSV file's digits are: as integers if they fit, and else as
-    codes. A float would round them.
+    A decimal with many digits and no fraction becomes text, since a float would round it. It is
+    then read as digits in a CSV file are: as an integer if it fits, and otherwise as a code.
     """
     columns, digits = {}, set()
     for key, values in _fields(found, name, 0):
@@ -61,7 +61,7 @@ def _list_depth(kind: pa.DataType) -> int:
 
 
 def _in_logical_order(tensors: pa.FixedShapeTensorArray) -> pa.Array:
-    """A tensor with a permutation stores its axes in another order than the one it stands for."""
+    """Applies a tensor's permutation, which says that its axes are stored in another order."""
     kind, storage = tensors.type, tensors.storage
     size = math.prod(kind.shape)
     order = np.arange(size).reshape(kind.shape).transpose(kind.permutation)

@@ -1,4 +1,4 @@
-"""`tf.Example` and `tf.SequenceExample`, in TFRecord files and TensorFlow Federated's SQLite."""
+"""Reads `tf.Example` and `tf.SequenceExample`, from TFRecord or TensorFlow Federated's SQLite."""
 
 import contextlib
 import dataclasses
@@ -32,7 +32,7 @@ def read_tfrecord(path: str, name: str, request: Request) -> Iterator[Rows]:
 
 
 def _payloads(stream: IO[bytes], name: str) -> Iterator[bytes]:
-    """Refuses a record that is over the limit for a row before all of it is in memory."""
+    """Yields each record. One over the size limit is refused before all of it is in memory."""
     pending = 0
 
     def counted() -> Iterator[bytes]:
@@ -138,7 +138,7 @@ def _sequence(steps: list[_Cell | None]) -> _Cell | None:
 
 
 def _column(cells: list[_Cell | None]) -> pa.Array:
-    """Every feature is a list. Where none has over one item, the items stand for the lists."""
+    """Converts a feature's cells, which are lists. If all have one item, they become scalars."""
     kinds = {cell[0] for cell in cells if cell}
     values: list[Any] = [cell and cell[1] for cell in cells]
     present = list(filter(None, values))

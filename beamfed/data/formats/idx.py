@@ -1,4 +1,4 @@
-"""IDX, the format of MNIST: a file of images, with a file of labels beside it."""
+"""Reads IDX, the format of MNIST: a file of images, with a file of labels beside it."""
 
 import contextlib
 import re
@@ -20,7 +20,7 @@ def is_idx(start: bytes) -> bool:
 
 
 def labels_beside(path: str) -> str | None:
-    """`train-labels-idx1-ubyte` for `train-images-idx3-ubyte`, if it exists."""
+    """Returns the labels file for an images file such as `train-images-idx3-ubyte`, if any."""
     labels, found = re.subn(r"images([-._])idx\d([^/]*?)(\.gz)?$", r"labels\1idx1\2", path)
     return next(filter(files.exists, [labels, labels + ".gz"]), None) if found else None
 

@@ -1,4 +1,4 @@
-"""JSON Lines, a JSON array of objects, and LEAF's JSON."""
+"""Reads JSON Lines, a JSON array of objects, and the JSON of the LEAF benchmark."""
 
 import functools
 import json
@@ -51,7 +51,11 @@ def _lines(text: Text, line: int, request: Request) -> Iterator[Rows]:
 
 
 def _suits_arrow(block: str, content: bytes) -> bool:
-    """Arrow overflows its stack on deep nesting, and fills a cell for every key in every row."""
+    """Whether Arrow can safely parse this block.
+
+    Arrow overflows its stack on deep nesting. It also fills a cell for every key in every row,
+    which takes too much memory if the rows have many different keys.
+    """
     lines = block.count("\n")
     if block.count("\n{") + block.startswith("{") != lines:
         return False
@@ -66,7 +70,7 @@ def _suits_arrow(block: str, content: bytes) -> bool:
 
 
 def _by_arrow(block: str, line: int, request: Request) -> Rows | None:
-    """None if Arrow cannot read the block, or would change a value's type."""
+    """Parses a block with Arrow. Returns None if Arrow fails, or would change a value's type."""
     content = block.encode()
     if not _suits_arrow(block, content):
         return None
@@ -147,17 +151,17 @@ def read_leaf(path: str, name: str, request: Request) -> Iterator[Rows]:
 def _document(
     path: str, name: str, request: Request, is_array: bool
 ) -> tuple[Any, tuple[str, ...]]:
-    """The whole file's value, and the notes on its encoding."""
+    """Parses the whole file. Returns its value, and the notes on its encoding."""
     with open_text(path, name, request.settings.encoding) as text:
         content = "".join(_checked_pieces(text, is_array))
         return _parse(with_newlines(content), name, 1), text.take_notes()
 
 
 def _checked_pieces(text: Text, is_array: bool) -> Iterator[str]:
-    """Stops at a value that is too long for a row, before all of it is in memory.
+    """Yields the text in pieces, and refuses a value that is too long before it is all in memory.
 
-    The value is a string, or in an array of rows anything that lies between two strings.
-    In a LEAF file that may be all the numbers of a client.
+    The length of each string is checked. In an array of rows, so is the text between two strings.
+    That text is not checked in a LEAF file, where it may be all the numbers of a client.
     """
     in_string, since_quote = False, 0
     while piece := text.read(_PIECE_CHARACTERS):

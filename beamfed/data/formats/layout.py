@@ -1,4 +1,4 @@
-"""The layout of a delimited text file, worked out from its first lines."""
+"""Works out the layout of a delimited text file from its first lines."""
 
 import re
 from dataclasses import dataclass
@@ -20,12 +20,12 @@ class Layout:
     dialect: Dialect
     names: list[str | None]  # None for a column that is not data
     header: list[str] | None  # its cells, trimmed
-    skipped_lines: int  # before the first row of data
+    skipped_lines: int  # the number of lines before the first row of data
     notes: tuple[str, ...]
 
 
 def detect(sample: str, name: str, request: Request) -> Layout | None:
-    """None if there is nothing but blank lines."""
+    """Finds the dialect, the header and the columns' names. Returns None if all lines are blank."""
     dialect = dialects.detect(sample, request.settings.delimiter)
     records = dialect.records(sample)
     if not records:
@@ -70,7 +70,10 @@ def detect(sample: str, name: str, request: Request) -> Layout | None:
 
 
 def _check_is_separated(top: Record, name: str, request: Request) -> None:
-    """Refuses a table of one column, if the user names a column that lies inside its cells."""
+    """Raises InputError if the file reads as one column only because its delimiter was missed.
+
+    The sign of that is that the user names a column which lies inside the first cell.
+    """
     if len(top.cells) > 1 or fold(top.cells[0]) in map(fold, request.named):
         return
     inside = [fold(word) for word in re.findall(r"[\w.-]+", top.cells[0])]
@@ -83,7 +86,7 @@ def _check_is_separated(top: Record, name: str, request: Request) -> None:
 
 
 def _has_row_names(sample: str, top: Record, below: list[Record]) -> bool:
-    """R's write.table puts a quoted name before each row, and no cell above those names."""
+    """Whether each row starts with a quoted name that has no header cell, as R writes tables."""
     if not below or not all(len(record.cells) == len(top.cells) + 1 for record in below):
         return False
     lines = with_newlines(sample).split("\n", below[-1].end)
@@ -95,7 +98,7 @@ def _has_row_names(sample: str, top: Record, below: list[Record]) -> bool:
 
 
 def _has_units(header: Record, below: list[Record], request: Request) -> bool:
-    """Whether the row under the header has words above the numbers, and nothing above the text."""
+    """Whether the row under the header gives units: words above numbers, and none above text."""
     if len(below) < 4 or any(map(cells.looks_typed, below[0].cells)):
         return False
     clients = set(map(fold, request.client_columns))
@@ -117,12 +120,12 @@ def _is_index(column: list[str], request: Request) -> bool:
 
 
 def _first_record(records: list[Record], request: Request) -> tuple[int, bool]:
-    """Where the table starts, and whether it does so with names that the user gave."""
+    """Returns the index of the table's first record, and whether it has names the user gave."""
     width = usual_width(records)[0]
     wanted = {fold(name) for name in request.named}
     start = records[:_MOST_TITLE_ROWS]
     matches = [len(wanted.intersection(map(fold, record.cells))) for record in start]
-    # A column may be named like a value, so only a match above all the data counts.
+    # A column's name may also occur as a value, so only a match above all the data counts.
     for number, record in enumerate(start):
         if matches[number] == max(matches) > 0 and (record.filled > 1 or width == 1):
             return number, True

@@ -1,4 +1,4 @@
-"""NumPy's files, NPY and NPZ, read a few rows at a time."""
+"""Reads NumPy's NPY and NPZ files, a few rows at a time."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ from beamfed.records.tensors import Array, DType
 
 
 class ArrayStream:
-    """An array's rows, read a few at a time. A header's claims are never allocated."""
+    """Reads an array a few rows at a time, so a false size in its header allocates no memory."""
 
     def __init__(self, stream: IO[bytes], dtype: DType, shape: Sequence[int], where: str) -> None:
         self._stream, self.dtype, self._where = stream, dtype, where
@@ -41,7 +41,7 @@ class ArrayStream:
         return np.frombuffer(content, self.dtype).reshape(count, *self.row_shape)
 
     def finish(self) -> None:
-        """Reads to the end, which is when an archive checks its checksum."""
+        """Reads to the end of the stream, which makes an archive verify its checksum."""
         if self._stream.read(1):
             raise InputError(f"{self._where} is damaged: it goes on after its last row.")
 
@@ -80,12 +80,12 @@ def read_npz(archive: zipfile.ZipFile, name: str, request: Request) -> Iterator[
 
 
 def read_npy(path: str, name: str, request: Request) -> Iterator[Rows]:
-    """A matrix is a table with no header. Any other array is one column."""
+    """Reads a matrix as a table with no header, and any other array as one column."""
     with streams.open_bytes(path) as stream:
         array = _open_npy(stream, name)
         if array is None:
             raise InputError(f"{name} holds a single value. Save an array with a row in each item.")
-        # Data for a model that was trained on one array column stands for that column.
+        # If the model was trained on one array column of this shape, the array takes its name.
         shape = tuple(array.row_shape)
         alike = [c.name for c in (request.like or {}).values() if shape and c.shape == shape]
         key = alike[0] if len(alike) == 1 else "x"
@@ -102,12 +102,11 @@ def _as_table(rows: Rows, key: str) -> Rows:
 
 
 def _open_npy(stream: IO[bytes], where: str) -> ArrayStream | None:
-    """None for a single value, which describes the data and is no column of it."""
+    """Opens an array. Returns None for a scalar, which has no rows and so is not a column."""
     npy = np.lib.format
     is_old = npy.read_magic(stream) == (1, 0)
-    shape, by_column, dtype = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(
-        stream
-    )
+    read_header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
+    shape, by_column, dtype = read_header(stream)
     if not shape:
         return None
     if dtype.hasobject:

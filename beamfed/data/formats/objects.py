@@ -1,4 +1,4 @@
-"""Rows that come one at a time, each with keys of its own, turned into columns."""
+"""Turns rows that each have their own keys, such as JSON objects, into columns."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ _CELLS_IN_A_BLOCK = 2**21
 
 
 def keys_of(rows: Iterable[Mapping[str, Any]], name: str) -> list[str]:
-    """Refuses more keys than the limit for columns."""
+    """Returns the distinct keys of the rows. Raises InputError if there are too many."""
     keys = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
     if len(keys) > limits.COLUMNS:
         raise too_many_columns(name)
@@ -29,10 +29,10 @@ def keys_of(rows: Iterable[Mapping[str, Any]], name: str) -> list[str]:
 def by_key(
     rows: Sequence[Mapping[str, Any]], name: str
 ) -> Iterator[tuple[slice, dict[str, list[Any]]]]:
-    """Runs of the rows, each with its values by key, and None where a row lacks the key.
+    """Yields runs of the rows, each as a slice and a list of values for each key.
 
-    Rows with few keys in common make a table that is far larger than they are. So the keys are
-    counted before any table is made, and such rows come in short runs.
+    A value is None where a row lacks the key. Rows with few keys in common would make a table that
+    is far larger than they are, so we count the keys first and yield such rows in short runs.
     """
     keys = keys_of(rows, name)
     if len(rows) * len(keys) > _CELLS_IN_A_BLOCK:
@@ -51,7 +51,7 @@ def tabulate(
     name: str,
     clients: Sequence[str] | None = None,
 ) -> Iterator[Rows]:
-    """`{"a": {"b": 1}}` gives the column `a.b`."""
+    """Turns dicts into blocks of rows. `{"a": {"b": 1}}` gives the column `a.b`."""
     flat = []
     for item, place in zip(items, places, strict=True):
         if not isinstance(item, dict):
@@ -60,7 +60,8 @@ def tabulate(
         flat.append(item if is_flat else _flattened(item, f"{name}, {unit} {place},"))
     for span, values in by_key(flat, name):
         columns = {key: _column(column) for key, column in values.items()}
-        # Numbers with a word such as "NA" among them have become text, to be read as cells are.
+        # Numbers with a word such as "NA" among them have become text. Like the cells of a CSV
+        # file, that text is parsed later.
         mixed = frozenset(
             key
             for key, column in values.items()
@@ -89,7 +90,7 @@ def _flattened(item: dict[str, Any], where: str) -> dict[str, Any]:
 
 
 def _without_null_objects(columns: dict[str, pa.Array]) -> dict[str, pa.Array]:
-    """`{"a": null}` beside `{"a": {"b": 1}}` is a missing `a.b`, and no column `a`."""
+    """Drops an all-null column `a` beside a column `a.b`, since it means that `a.b` is missing."""
     parents = {key[:at] for key in columns for at, mark in enumerate(key) if mark == "."}
     return {
         key: values

@@ -1,4 +1,4 @@
-"""Which format a file is in, from its first bytes."""
+"""Recognizes a file's format from its first bytes."""
 
 import re
 
@@ -19,7 +19,7 @@ _MAGIC = {
 }
 _BINARY_SUFFIX = re.compile(r"\.(parquet|orc|avro|np[yz]|tfrecords?|sqlite|arrow|feather|xlsx)$")
 _WITH_PANDAS = "Save it as Parquet or CSV, for instance with pandas."
-# What users bring that is not read: how it begins, what it is, and what to do.
+# Formats that users try and that we do not read: how each begins, what it is, and what to do.
 _OTHER_BINARY = (
     (
         rb"\x89HDF\r\n",
@@ -50,7 +50,7 @@ _OTHER_TEXT = (
         "Fetch the data with `git annex get`.",
     ),
     (
-        # Its opening comment may fill all of the start.
+        # An ARFF file's opening comment may fill all the bytes that we look at.
         r"(?i)(%.*+\s*+)*+@relation\s|(% .*+\s*+|%\s++){40,}+\Z",
         "an ARFF file, which beamfed does not read",
         "Save it as CSV, with Weka or with scipy.io.arff and pandas.",
@@ -75,7 +75,7 @@ def binary_format(start: bytes) -> str | None:
 
 
 def _is_binary(start: bytes) -> bool:
-    """A header such as `ORCID,name` begins with a format's magic, and has none of these bytes."""
+    """Whether the bytes are not text. Magic alone is no proof: a CSV may begin with `ORCID,`."""
     return bool(re.search(rb"[\0-\x08]", start)) or start.startswith(b"PAR1\x15")
 
 
@@ -93,12 +93,13 @@ def is_leaf(beginning: str) -> bool:
 def format_of(
     start: bytes, path: str, name: str, encoding: str | None, delimiter: str | None
 ) -> str:
-    """Raises an error that says what the file is, if beamfed does not read it."""
+    """Returns the format's name. If beamfed cannot read it, the error says what the file is."""
     if kind := binary_format(start):
         return kind
-    for pattern, what, advice in _OTHER_BINARY if _is_binary(start) else ():
-        if re.match(pattern, start):
-            raise InputError(f"{name} is {what}, which beamfed does not read. {advice}")
+    if _is_binary(start):
+        for pattern, what, advice in _OTHER_BINARY:
+            if re.match(pattern, start):
+                raise InputError(f"{name} is {what}, which beamfed does not read. {advice}")
     beginning = decoded(start, encoding)
     for text_pattern, what, advice in _OTHER_TEXT:
         if re.match(text_pattern, beginning):

@@ -1,4 +1,4 @@
-"""A user's file as bytes. Compression is recognized by content, and undone."""
+"""Opens a user's file as bytes. Compression is recognized by content, and is undone."""
 
 import bz2
 import contextlib
@@ -19,7 +19,7 @@ import pyarrow as pa
 from beamfed.records import files, tfrecord
 
 ZIP_MAGIC = b"PK\3\4"
-# Names of files and folders that lie beside data, in a folder or an archive.
+# The names of files and folders that often lie beside data in a folder or an archive.
 NOT_DATA = re.compile(
     r"(?i)^([._]|~\$|readme|licen[sc]e|thumbs\.db|desktop\.ini)|\.(md|names|pdf|html|py|ipynb)$"
 )
@@ -41,7 +41,7 @@ class _Joined(io.RawIOBase):
 
 
 def join(pieces: Iterator[bytes]) -> IO[bytes]:
-    """A stream of these pieces, end to end. Each is made only when it is needed."""
+    """Returns a stream of these pieces, end to end. Each is taken only when it is needed."""
     return io.BufferedReader(_Joined(pieces), _PIECE_BYTES)
 
 
@@ -62,7 +62,7 @@ def _inflated(stream: IO[bytes]) -> Iterator[bytes]:
 
 
 def _is_zlib_tfrecord(start: bytes) -> bool:
-    """Text can begin with zlib's two magic bytes, so what they unpack to is checked too."""
+    """Whether this is a TFRecord under zlib. Text can have zlib's magic, so we unpack to check."""
     inflater = zlib.decompressobj()
     try:
         unpacked = inflater.decompress(start, 64)
@@ -92,7 +92,7 @@ def _start_of(stream: IO[bytes]) -> bytes:
 
 
 def _unpacked(stream: IO[bytes], stack: contextlib.ExitStack) -> IO[bytes]:
-    """The content of a compressed file or of a zip archive of one file; else `stream` itself."""
+    """Returns the content of a compressed file or of a zip of one file, or else `stream` itself."""
     start = _start_of(stream)
     if start.startswith(ZIP_MAGIC) and not tfrecord.is_header(start):
         archive = stack.enter_context(zipfile.ZipFile(stream))
@@ -102,7 +102,7 @@ def _unpacked(stream: IO[bytes], stack: contextlib.ExitStack) -> IO[bytes]:
             stream = stack.enter_context(archive.open(members[0]))
         stream.seek(0)
         start = _start_of(stream)
-    if tfrecord.is_header(start):  # Its length may look like any of the magic bytes.
+    if tfrecord.is_header(start):  # A record's length may look like any of the magic bytes.
         return stream
     for magic, unpack in _UNPACKERS.items():
         if start.startswith(magic):
@@ -124,7 +124,7 @@ def is_packed(path: str) -> bool:
 
 @contextlib.contextmanager
 def open_range(path: str, start: int, stop: int) -> Iterator[IO[bytes]]:
-    """Some bytes of a file that is not packed."""
+    """Opens the bytes from `start` to `stop` of a file that is not compressed."""
     with files.open_read(path) as stream:
         stream.seek(start)
         yield join(
@@ -134,7 +134,10 @@ def open_range(path: str, start: int, stop: int) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def seekable(path: str) -> Iterator[IO[bytes]]:
-    """The content, of which a remote file fetches only what is read, unless it is packed."""
+    """Opens the content for seeking. A compressed file is first unpacked to a temporary file.
+
+    Of any other remote file, only the bytes that are read are fetched.
+    """
     with files.open_read(path) as stream, contextlib.ExitStack() as stack:
         content = _unpacked(stream, stack)
         if content is not stream:
@@ -147,7 +150,7 @@ def seekable(path: str) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def local_copy(path: str) -> Iterator[str]:
-    """A plain local file with this content, for readers that jump about in it."""
+    """Gives the path of an uncompressed local file with this content, copying it if necessary."""
     with files.open_read(path) as stream, contextlib.ExitStack() as stack:
         content = _unpacked(stream, stack)
         if content is stream and not files.is_remote(path):

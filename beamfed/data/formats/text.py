@@ -1,4 +1,4 @@
-"""A user's file as text, all of it in one encoding."""
+"""Opens a user's file as text, all of which is in one encoding."""
 
 import codecs
 import contextlib
@@ -13,7 +13,7 @@ from beamfed.data.formats import streams
 from beamfed.data.names import quote
 from beamfed.errors import InputError
 
-# The encodings that need no `encoding`, with their names in messages.
+# The encodings that are detected automatically, with their names in messages.
 _ENCODINGS = {
     "utf-8": "UTF-8",
     "utf-8-sig": "UTF-8",
@@ -30,22 +30,22 @@ def encoding_of(sample: bytes) -> str:
     import chardet
 
     found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
-    return found["encoding"] or "cp1252"  # It names none for text with many control characters.
+    return found["encoding"] or "cp1252"  # chardet names none if control characters abound.
 
 
 def is_plain_ascii(piece: bytes) -> bool:
-    """Whether these bytes leave the encoding open. In UTF-16 many of them are zeros."""
+    """Whether the bytes are ASCII, which fits most encodings. UTF-16 is told by its zeros."""
     start = piece[:200]
     return piece.isascii() and 4 * start.count(0) <= len(start)
 
 
 def with_newlines(block: str) -> str:
-    """With every line ending as a newline alone."""
+    """Returns the text with every line ending replaced by a plain newline."""
     return block.replace("\r\n", "\n").replace("\r", "\n") if "\r" in block else block
 
 
 class Text:
-    """A file's lines, with their endings as they are written."""
+    """Reads a file's lines, keeping their endings as they are written."""
 
     def __init__(self, stream: IO[bytes], name: str, encoding: str | None) -> None:
         self.name = name
@@ -59,7 +59,7 @@ class Text:
         return self._text.read(characters)
 
     def read_lines(self, characters: int | None = None) -> str:
-        """A block of whole lines, each with an ending. It is empty at the end of the file."""
+        """Reads a block of whole lines, each with an ending. Returns "" at the end of the file."""
         block = self._text.read(characters or rows.BLOCK_BYTES)
         if block and not block.endswith("\n"):
             block += self.read_line()
@@ -72,7 +72,7 @@ class Text:
         return line
 
     def take_notes(self) -> tuple[str, ...]:
-        """What there is to tell the user since the last call."""
+        """Returns the notes for the user that have arisen since the last call."""
         notes, self._notes = tuple(self._notes), []
         return notes
 

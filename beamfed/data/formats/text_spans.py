@@ -1,7 +1,7 @@
-"""Where a large text file can be cut, so that several workers read it.
+"""Finds where a large text file can be cut, so that several workers can read it.
 
 One quick pass decodes the file and counts its lines. It cuts only between the blocks that a single
-reader would take, so every block is parsed as it would be then, with the same line numbers.
+reader would take, so every block is parsed in the same way and with the same line numbers.
 """
 
 import codecs
@@ -39,9 +39,10 @@ def extents(
     size: int,
     blocks_of: Callable[[Text], Iterator[str]],
 ) -> list[Extent]:
-    """Stretches of about `size` bytes that cover the file; none if it cannot be cut safely.
+    """Returns extents of about `size` bytes that cover the file, or none if cutting is unsafe.
 
-    `blocks_of` gives all of the text, in blocks of whole rows. It stops early to give up.
+    `blocks_of` yields all of the text in blocks of whole rows. If it stops early, the file is not
+    cut.
     """
     with files.open_read(path) as stream:
         has_mark = stream.read(3) == codecs.BOM_UTF8
@@ -54,7 +55,7 @@ def extents(
             last = found[-1]
             if not lines and has_mark and codec == "utf-8":
                 last.stop = len(codecs.BOM_UTF8)
-            # The last stretch must have the last row, which may be one of totals.
+            # The last extent must hold the last row, which may be a row of totals.
             has_rows = re.search(r"\w", block) and not block.startswith("\ufeff")
             if last.stop - last.start >= size and has_rows:
                 found.append(last := Extent(last.stop, last.stop, lines))
@@ -63,5 +64,5 @@ def extents(
             lines += with_newlines(block).count("\n")
     for extent in found:
         extent.encoding = codec
-    # The last line may have been given an ending.
+    # `read_lines` may have added an ending to the last line, which counts as one more byte.
     return found if found[-1].stop - files.size(path) in (0, 1) else []

@@ -1,4 +1,4 @@
-"""The row of totals with which a spreadsheet's table often ends."""
+"""Detects the row of totals with which a spreadsheet's table often ends."""
 
 import dataclasses
 import math
@@ -24,7 +24,11 @@ def without_totals(
     request: Request,
     tail: Iterator[Rows] | None = None,
 ) -> Iterator[Rows]:
-    """The blocks or their `tail`, less a last row of totals. A check of one reads them again."""
+    """Yields the blocks of rows, leaving out the last row if it holds totals.
+
+    If `tail` is given, it is yielded in place of `blocks()`, as the file's last span needs.
+    Checking a row that looks like totals calls `blocks` to read the whole file again.
+    """
     last = None
     for rows in tail or blocks():
         if last is not None and not len(rows.places):
@@ -49,7 +53,7 @@ def _checked(rows: Rows, blocks: Callable[[], Iterator[Rows]], name: str, reques
     own, *figures = columns.values()
     if own.is_repeated or not own.count:
         return rows
-    # A word below a column of numbers or dates is no data, unless that column names the clients.
+    # A word below a column of numbers or dates is not data, unless that column names the clients.
     is_out_of_place = own.is_typed and fold(title) not in map(fold, request.client_columns)
     has_gap = any(not column.last for column in figures)
     where = f"{name}, {rows.place(-1)}"
@@ -62,11 +66,11 @@ def _checked(rows: Rows, blocks: Callable[[], Iterator[Rows]], name: str, reques
 
 
 def _are_totals(columns: Iterable["_Column"]) -> bool:
-    """Whether the last cells sum their columns up, and are not merely one more row."""
+    """Whether the last cells are their columns' sums or means, and not just one more row."""
     filled = [column for column in columns if column.last]
     numbers = [column for column in filled if cells.looks_typed(column.last)]
     if any(column.is_repeated for column in filled if not cells.looks_typed(column.last)):
-        return False  # It has a word that other rows have, such as a label.
+        return False  # The row repeats a word from other rows, such as a label.
     sums = sum(column.is_sum() for column in numbers)
     means = sum(column.is_mean() and not column.is_sum() for column in numbers)
     return sums > 0 and 2 * (sums + means) > len(numbers)
@@ -81,7 +85,7 @@ class _Sum:
 
 @dataclass
 class _Column:
-    """A column's last cell, and what stands above it."""
+    """A column's last cell, and statistics of the cells above it."""
 
     last: str
     count: int = 0
@@ -94,20 +98,24 @@ class _Column:
         self.is_repeated |= pc.equal(pc.utf8_trim_whitespace(above), self.last).true_count > 0
         above = cells.clean(above).drop_null()
         self.is_typed &= all(map(cells.looks_typed, above[:20].to_pylist()))
-        for mark, running in self.sums.items() if cells.looks_typed(self.last) else ():
+        if not cells.looks_typed(self.last):
+            return
+        for mark, running in self.sums.items():
             numbers = _numbers(above, mark)
             running.total += float(numbers.sum())
             running.count += len(numbers)
             running.nonzero += int(np.count_nonzero(numbers))
 
     def is_sum(self) -> bool:
-        # In a column of zeros with a single one, any further one would pass for the sum.
-        return self._shows(lambda s: s.total if s.nonzero > 1 or self.count == 1 else math.nan)
+        # If a column has zeros and a single 1, another 1 in the last row would look like its sum.
+        return self._last_cell_equals(
+            lambda s: s.total if s.nonzero > 1 or self.count == 1 else math.nan
+        )
 
     def is_mean(self) -> bool:
-        return self._shows(lambda s: s.total / s.count if s.count else math.nan)
+        return self._last_cell_equals(lambda s: s.total / s.count if s.count else math.nan)
 
-    def _shows(self, figure: Callable[[_Sum], float]) -> bool:
+    def _last_cell_equals(self, figure: Callable[[_Sum], float]) -> bool:
         """Whether the last cell is this figure, given that the cells may be shown rounded."""
         for mark, running in self.sums.items():
             decimals = re.search(rf"[{mark}](\d+)", self.last)

@@ -1,7 +1,7 @@
-"""Excel's .xlsx workbooks.
+"""Reads Excel's .xlsx workbooks.
 
-People lay a sheet out as they do a CSV file, with titles, totals and words among the numbers.
-So the sheet is written out as CSV, and read as that.
+People lay out a sheet as they do a CSV file, with titles, totals and words among the numbers. So we
+write the sheet to a temporary CSV file, and read that.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ def is_workbook(local: str) -> bool:
 
 
 def sheets(local: str) -> list[str]:
-    """The sheets to choose from. One alone is no choice."""
+    """Returns the sheets to choose from. A workbook with only one sheet gives an empty list."""
     with _open(local) as book:
         titles = _titles(book)
     return titles if len(titles) > 1 else []
@@ -54,7 +54,7 @@ def _open(local: str) -> Iterator[Any]:
     import openpyxl
 
     with open(local, "rb") as stream, warnings.catch_warnings():
-        # It warns of styles and extensions that would be lost on saving.
+        # openpyxl warns of styles and extensions that would be lost on saving, which we never do.
         warnings.filterwarnings("ignore", module="openpyxl")
         book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
         with contextlib.closing(book):
@@ -64,7 +64,7 @@ def _open(local: str) -> Iterator[Any]:
 
 
 def _titles(book: Any) -> list[str]:
-    """Of the sheets that are neither hidden nor empty."""
+    """Returns the titles of the sheets that are neither hidden nor empty."""
     return [
         sheet.title
         for sheet in book.worksheets
@@ -74,7 +74,7 @@ def _titles(book: Any) -> list[str]:
 
 
 def _choose(titles: list[str], name: str, request: Request) -> tuple[str | None, tuple[str, ...]]:
-    """The sheet to read, and a note if that is a guess."""
+    """Returns the sheet to read, and a note for the user if that is a guess."""
     given = request.settings.split_name
     if len(titles) < 2:
         return next(iter(titles), None), ()
@@ -89,7 +89,7 @@ def _choose(titles: list[str], name: str, request: Request) -> tuple[str | None,
 
 
 def _write_csv(sheet: Any, path: str) -> None:
-    """A sheet's rows end at their last value, so a second pass gives them all one width."""
+    """Writes the sheet as CSV. Its rows end at their last value, so a second pass pads them."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_BYTES))
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as ragged:
         width, writer = 0, csv.writer(ragged)
@@ -112,7 +112,7 @@ def _cell(value: object) -> str:
         value = value.total_seconds()
     if isinstance(value, float):
         spelt = repr(value).removesuffix(".0")
-        # One digit more keeps 1.234 from being read as over a thousand.
+        # A trailing zero keeps 1.234 from being read as over a thousand.
         return spelt + "0" if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", spelt) else spelt
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())

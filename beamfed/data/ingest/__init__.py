@@ -1,1 +1,1 @@
-"""Building a store from the rows that `formats` reads."""
+"""Builds a store from the rows that `formats` reads."""

@@ -1,4 +1,4 @@
-"""Arrow's many types, brought down to a few: numbers, times, text, and lists of them."""
+"""Reduces Arrow's many types to a few: numbers, times, text, and lists of those."""
 
 from collections.abc import Iterator, Mapping
 
@@ -18,14 +18,14 @@ _LISTS = (
 
 
 class RaggedError(Exception):
-    """Lists differ in length, first in this row."""
+    """Lists differ in length. `row` is the first row that differs."""
 
     def __init__(self, row: int) -> None:
         self.row = row
 
 
 def flatten(columns: Mapping[str, pa.Array]) -> Iterator[tuple[str, pa.Array]]:
-    """Plain columns: a struct `a` gives `a.x` and `a.y`, and encodings are undone."""
+    """Yields plain columns: a struct `a` gives `a.x` and `a.y`, and encodings are undone."""
     for name, values in columns.items():
         values = _decoded(values)
         if pa.types.is_struct(values.type):
@@ -68,7 +68,7 @@ def is_date(kind: pa.DataType) -> bool:
 
 
 def is_number(kind: pa.DataType) -> bool:
-    """True of whatever `as_numbers` takes, dates included."""
+    """Whether `as_numbers` accepts this type. Dates and times count as numbers."""
     types = pa.types
     tests = (types.is_integer, types.is_floating, types.is_boolean, types.is_decimal, types.is_null)
     return any(test(kind) for test in (*tests, types.is_time, types.is_duration, is_date))
@@ -83,9 +83,9 @@ def as_numbers(values: pa.Array) -> pa.Array:
 
 
 def as_text(values: pa.Array) -> pa.Array:
-    """Null where missing. A list becomes its items with spaces between them.
+    """Converts values to text, with null where missing. A list's items are joined by spaces.
 
-    Raises one of Arrow's errors if there is no such text, as for the bytes of a picture.
+    Raises one of Arrow's errors if the values are not text, as for the bytes of a picture.
     """
     if is_list(values.type):
         lengths = pc.list_value_length(values).fill_null(0).to_numpy()
@@ -94,7 +94,7 @@ def as_text(values: pa.Array) -> pa.Array:
         values = pc.binary_join(pa.ListArray.from_arrays(offsets, words), " ")
     elif pa.types.is_floating(values.type):
         values = cells.only(values, pc.invert(is_missing(values)))
-        # Ids become floats beside one missing id, and must be spelt as the integers were.
+        # Integer ids become floats if one id is missing. They must still be spelt as integers.
         wide = values.cast(pa.float64())
         is_whole = pc.and_(pc.equal(pc.trunc(wide), wide), pc.less(pc.abs(wide), 2.0**63))
         whole = cells.only(wide, is_whole).cast(pa.int64()).cast(pa.string())
@@ -110,7 +110,10 @@ def is_missing(values: pa.Array) -> pa.Array:
 
 
 def unnest(values: pa.Array) -> tuple[pa.Array, tuple[int, ...]]:
-    """The items of lists that all have one shape, and that shape. No row may be missing."""
+    """Returns the items of lists that all have one shape, and that shape.
+
+    No row may be missing. Raises RaggedError if the lists differ in length.
+    """
     shape: tuple[int, ...] = ()
     rows = len(values)
     while is_list(values.type) and len(values):

@@ -1,8 +1,8 @@
-"""One attempt to build a store, and what it may write and remove in the store's folder.
+"""An attempt to build a store, and what the attempt may write and remove in the folder.
 
-Several attempts can be at work in one folder, since a cancelled job may run on. They cannot mix:
-each has its own scratch folder, a shard's name holds a digest of its content, and the manifest is
-created only if it is absent. So the first attempt to finish makes the store.
+Several attempts can be at work in one folder, since a cancelled job may keep running. Their files
+cannot mix: each attempt has its own scratch folder, a shard's name holds a digest of its content,
+and the manifest is created only if it is absent. So the first attempt to finish makes the store.
 """
 
 import contextlib
@@ -39,14 +39,18 @@ class Attempt(NamedTuple):
         return self.id.startswith(_DRIVEN)
 
     def is_open(self) -> bool:
-        """False once its scratch files are removed, by itself or by the attempt that won."""
+        """Whether the attempt may still commit.
+
+        It is closed once its scratch files are removed, by itself or by the attempt that won.
+        """
         return files.exists(self.scratch(_BEGUN))
 
 
 def begin(folder: str, staging: Attempt | None = None) -> Attempt:
-    """For a worker, which cannot hold a lock. Refuses a folder that is not ours, new or empty.
+    """Begins an attempt on a worker, which cannot hold a lock as a driver does.
 
-    The attempt takes over the files of `staging`, which go when it ends.
+    Raises InputError unless the folder is new, empty or already beamfed's. The attempt takes over
+    the files of `staging`, and removes them when it ends.
     """
     claim(folder)
     attempt = Attempt(folder, f"{staging.id}-{uuid.uuid4().hex}" if staging else uuid.uuid4().hex)
@@ -54,7 +58,7 @@ def begin(folder: str, staging: Attempt | None = None) -> Attempt:
 
 
 def new_staging(folder: str) -> Attempt:
-    """A place for rows that a job writes down before its attempt begins. It writes nothing yet."""
+    """Names a place for the rows that a job saves before its attempt begins. It writes nothing."""
     return Attempt(folder, uuid.uuid4().hex)
 
 
@@ -64,9 +68,9 @@ def claim(folder: str) -> None:
 
 @contextlib.contextmanager
 def driven(folder: str) -> Iterator[Attempt]:
-    """For a driver, which waits for any other driver and leaves nothing behind if it fails."""
+    """Runs an attempt for a driver. It waits for any other driver, and cleans up at the end."""
     with ownership.claimed(folder, _STORE, wait=True):
-        # Any other driver is dead, since it has let go of the lock.
+        # We hold the lock, so any other driver's scratch files are those of a dead process.
         _close(folder, [name for name in _in_scratch(folder) if name.startswith(_DRIVEN)])
         attempt = _opened(Attempt(folder, _DRIVEN + uuid.uuid4().hex))
         try:
@@ -76,12 +80,12 @@ def driven(folder: str) -> Iterator[Attempt]:
 
 
 def check(folder: str) -> None:
-    """Refuses the folder that `begin` would refuse, and writes nothing."""
+    """Raises the error that `begin` would raise for this folder, without writing anything."""
     ownership.check_folder(folder, _STORE)
 
 
 def publish(attempt: Attempt, manifest: pb.StoreManifest) -> None:
-    """Makes the store, unless the folder has one already or has lost this attempt's shards."""
+    """Writes the manifest, unless the folder already has one or has lost this attempt's shards."""
     path = files.join(attempt.folder, MANIFEST)
     content = b"".join(tfrecord.frame(manifest.SerializeToString(deterministic=True)))
     marks = f"{manifest.first_sources.name}.marks"
@@ -89,7 +93,8 @@ def publish(attempt: Attempt, manifest: pb.StoreManifest) -> None:
         if manifest.first_sources.name not in _in_use(attempt.folder):
             _delete(attempt.folder, [marks])
         return
-    # The folder may have been deleted while this worker was paused, so only a later check is sure.
+    # The folder may have been deleted while this worker was paused. Only a check after the write
+    # can be sure that the shards are there.
     names = set(files.list_names(attempt.folder))
     if not names >= {marks, *(f"{shard.name}.tfrecord" for shard in manifest.shards)}:
         found = conditional.read(path)
@@ -98,7 +103,7 @@ def publish(attempt: Attempt, manifest: pb.StoreManifest) -> None:
 
 
 def end(attempt: Attempt, shards: Iterable[str] = ()) -> None:
-    """Removes what an attempt leaves that is no part of the store. It wrote these `shards`."""
+    """Removes an attempt's files that are not part of the store. `shards` are those it wrote."""
     folder, written = attempt.folder, set(shards)
     staging = attempt.id.rpartition("-")[0]
     _close(folder, filter(_ID.fullmatch, [attempt.id, staging]))
@@ -108,19 +113,22 @@ def end(attempt: Attempt, shards: Iterable[str] = ()) -> None:
         written -= _in_use(folder)
         _delete(folder, (name for name in names if _shard_of(name) in written))
     elif any(map(_ID.fullmatch, _in_scratch(folder))):
-        return  # that attempt may be about to commit shards of the same content
+        return  # another attempt is open, and may be about to commit shards of the same content
     elif ownership.MARK in names:
         _close(folder, _in_scratch(folder))
         _delete(folder, filter(is_own_file, names))
         if not attempt.has_driver:
             ownership.unmark(folder)
-    elif not os.path.dirname(folder).endswith(f"/{CHANGES}"):  # there, a store may use the shards
-        # The folder was deleted meanwhile, so a name alone proves nothing.
+    elif not os.path.dirname(folder).endswith(f"/{CHANGES}"):  # a store may use a segment's shards
+        # The folder was deleted meanwhile, so we remove only the shards that this attempt wrote.
         _delete(folder, (name for name in names if _shard_of(name) in written))
 
 
 def tidy(folder: str) -> None:
-    """Removes what all attempts left beside a finished store, if its folder is still marked."""
+    """Removes what any attempts left beside a finished store.
+
+    It does nothing unless the folder still has the mark that says it is being built.
+    """
     if not files.exists(files.join(folder, ownership.MARK)):
         return
     # We list before we read the manifest. If the store is deleted in between and another attempt
@@ -147,7 +155,7 @@ def _close(folder: str, names: Iterable[str]) -> None:
     for name in names:
         path = files.join(folder, SCRATCH, name)
         if _ID.fullmatch(name):
-            files.delete([files.join(path, _BEGUN)])  # first, so that it commits nothing
+            files.delete([files.join(path, _BEGUN)])  # first, so that the attempt cannot commit
             files.delete_tree(path)
         else:  # release 1 kept its files at this level
             files.delete([path])

@@ -1,4 +1,4 @@
-"""Statistics for each position of an array's last axis, whose values may differ in their units."""
+"""Statistics for each position on an array's last axis, since each may have its own unit."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,10 @@ _STEP = 1 << 20  # numbers widened to float64 at a time
 
 
 def summarize(values: Array) -> AxisSummary | None:
-    """None for scalars, for bytes, which have one known scale, and for a very long axis."""
+    """Returns the statistics, or None for scalars, for uint8 and for a very long axis.
+
+    uint8 needs none, since it has one known scale.
+    """
     length = values.shape[-1]
     if values.ndim < 2 or values.dtype == np.uint8 or not 0 < length <= _LONGEST_AXIS:
         return None
@@ -31,7 +34,7 @@ def _of_rows(rows: Array) -> AxisSummary:
 
 
 def _pooled(counts: Array, means: Array, variances: Array | float) -> AxisSummary:
-    """Each row of the arguments describes a group of values."""
+    """Pools groups of values. Each row of the arguments describes one group."""
     total = counts.sum(0)
     shares = counts / np.maximum(total, 1)
     with np.errstate(over="ignore", invalid="ignore"):

@@ -1,7 +1,7 @@
-"""The ways to read a cell of text as a number, a time of day or a date.
+"""The readings: ways to parse a cell of text as a number, a time of day or a date.
 
-A reading maps a column of text to numbers, null where a cell does not fit. Which one a file
-uses is settled only when all of it has been seen.
+A reading maps a column of text to numbers, with null where a cell does not fit. The reading for a
+column of a file is chosen only after all of the file has been seen.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from beamfed.records.tensors import Array
 
 MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
-# Missing among numbers and dates, but words like any other in a column of text.
+# These mean "missing" among numbers and dates, but are ordinary words in a column of text.
 BLANKS = (
     *("-", "--", "\u2013", "\u2014", ".", "none", "na", "n.a.", "n/a", "nan", "null", "nat"),
     *("", "?", "#n/a", "<na>", "\\n"),
@@ -26,7 +26,7 @@ BLANKS = (
 
 _SIGN = "[-+\u2212]?"
 _MONEY = "[$\u20ac\u00a3\u00a5]"
-_GAPS = " '\u00a0\u202f\u2019"  # these set thousands apart, too
+_GAPS = " '\u00a0\u202f\u2019"  # these characters can separate thousands too
 _NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_NUMBERS = {
@@ -60,22 +60,22 @@ _CTIME = rf"(?P<m>[a-z]{{3}}) +{_DAY} {_CLOCK}{_ZONE} (?P<y>\d{{4}})"
 @dataclass(frozen=True)
 class Reading:
     kind: str  # number or date
-    pattern: re.Pattern[str]  # which every cell that fits matches
+    pattern: re.Pattern[str]  # every cell that fits the reading matches this
     parse: Callable[[pa.Array], pa.Array]
 
     def may_fit(self, cell: str) -> bool:
-        """A test of one cell, which rules most readings out before Arrow compiles a pattern."""
+        """Tests one cell, which rules out most readings before Arrow has to compile a pattern."""
         return bool(self.pattern.match(cell.translate(_NARROW)))
 
 
 def clean(cells: pa.Array) -> pa.Array:
-    """Without surrounding spaces, and null where a cell says that it is missing."""
+    """Trims the cells, and replaces each word for "missing" with null."""
     cells = pc.utf8_trim_whitespace(cells)
     return only(cells, pc.invert(pc.is_in(cells, pa.array(MISSING))))
 
 
 def only(values: pa.Array, keep: pa.Array) -> pa.Array:
-    """Null where `keep` is not true."""
+    """Returns the values, with null wherever `keep` is not true."""
     if keep.true_count == len(values):
         return values
     # With a scalar in place of these nulls, pyarrow before 24 garbles a slice of text.
@@ -87,7 +87,7 @@ def is_blank(cells: pa.Array) -> pa.Array:
 
 
 def first_padded(cells: pa.Array) -> int | None:
-    """The first row of digits with a leading zero, as in `007`."""
+    """Returns the first row that has digits with a leading zero, as in `007`, or None."""
     zeros = pc.starts_with(cells, "0")
     if not zeros.true_count:
         return None
@@ -95,7 +95,10 @@ def first_padded(cells: pa.Array) -> int | None:
 
 
 def first_match(cells: pa.Array, among: pa.Array, pattern: str) -> int | None:
-    """Only the rows `among` are tried, since a pattern is slow."""
+    """Returns the first matching row, or None.
+
+    Patterns are slow, so only rows `among` are tried.
+    """
     if not among.true_count:
         return None
     rows = pc.indices_nonzero(among)
@@ -154,11 +157,12 @@ def _dates(*day_patterns: str) -> Reading:
     def parse(cells: pa.Array) -> pa.Array:
         for zone in (None, "UTC"):
             with contextlib.suppress(pa.ArrowInvalid):
-                cells[:8].cast(pa.timestamp("us", zone))  # a cast is slow to fail
+                cells[:8].cast(pa.timestamp("us", zone))  # try a few first, since failing is slow
                 return seconds(cells.cast(pa.timestamp("us", zone)))
         coded = cells.dictionary_encode()
         found = np.full(len(coded.dictionary), np.nan)
-        # Arrow compiles a pattern at each call, and most columns need only their first cell's.
+        # Arrow compiles a pattern at each call. Most columns need only the pattern that fits their
+        # first cell, so we try that one first.
         first = "".join(coded.dictionary[:1].to_pylist())
         for pattern in sorted(patterns, key=lambda pattern: not re.match(pattern, first)):
             fields = pc.extract_regex(coded.dictionary, pattern)
@@ -172,7 +176,7 @@ def _dates(*day_patterns: str) -> Reading:
 
 
 def _date_seconds(fields: pa.StructArray) -> Array:
-    """NaN for a day or a time that does not exist."""
+    """Converts the fields of dates to seconds since 1970, or NaN if there is no such time."""
     year, day = _number(fields, "y"), _number(fields, "d")
     short = pc.utf8_length(fields.field("y")).to_numpy() == 2
     year = year + short * np.where(year < 69, 2000, 1900)  # as POSIX's strptime does
@@ -187,12 +191,12 @@ def _date_seconds(fields: pa.StructArray) -> Array:
 
 
 def _times_of_day() -> Reading:
-    """In seconds since midnight, as `seconds` gives Arrow's times."""
+    """Makes the reading for times of day. It gives seconds since midnight, as `seconds` does."""
     pattern = rf"(?i)^(?P<H>\d\d?)(?:{_MINUTES})?{_HALF}$"
 
     def parse(cells: pa.Array) -> pa.Array:
         coded = cells.dictionary_encode()
-        # A number alone is no time, but 8pm is one.
+        # A bare number is not a time, but 8pm is.
         times = only(coded.dictionary, pc.match_substring_regex(coded.dictionary, "(?i)[:m]"))
         fields, found = pc.extract_regex(times, pattern), np.full(len(times), np.nan)
         found[fields.is_valid().to_numpy(False)] = _clock_seconds(fields.drop_null(), 0)
@@ -202,7 +206,7 @@ def _times_of_day() -> Reading:
 
 
 def _clock_seconds(fields: pa.StructArray, midnight: Array | int) -> Array:
-    """NaN for a time that does not exist."""
+    """Returns `midnight` plus each time of day in seconds, or NaN if there is no such time."""
     hour, minute, second = (_number(fields, name) for name in "HMS")
     exists = (hour < 24) & (minute < 60) & (second < 61)
     half = _looked_up(fields, "half", {"a": 1, "p": 2})
@@ -212,20 +216,20 @@ def _clock_seconds(fields: pa.StructArray, midnight: Array | int) -> Array:
 
 
 def _number(fields: pa.StructArray, name: str) -> Array:
-    """Zero where the field is empty."""
+    """Returns a field as numbers, with zero where it is empty."""
     found: Array = pc.utf8_lpad(fields.field(name), 1, "0").cast(pa.float64()).to_numpy()
     return found
 
 
 def _looked_up(fields: pa.StructArray, name: str, numbers: Mapping[str, int]) -> Array:
-    """Zero where the field is not among `numbers`."""
+    """Returns each field's value in `numbers`, or zero if it is not there."""
     places = pc.index_in(pc.utf8_lower(fields.field(name)), pa.array(list(numbers)))
     found: Array = np.array([*numbers.values(), 0])[places.fill_null(-1).to_numpy()]
     return found
 
 
 def seconds(times: pa.Array) -> pa.Array:
-    """Arrow's dates, times and durations as float64 seconds, to the microsecond."""
+    """Converts Arrow's dates, times and durations to float64 seconds, to the microsecond."""
     if pa.types.is_date(times.type):
         times = times.cast(pa.timestamp("ms"))
     ticks = times.view(pa.int64() if times.type.bit_width == 64 else pa.int32())
@@ -247,7 +251,8 @@ READINGS = {
     "dmy": _dates(rf"{_DAY}[-/](?P<m>\d\d?)[-/]{_YEAR}"),
     "mdy": _dates(rf"(?P<m>\d\d?)[-/]{_DAY}[-/]{_YEAR}"),
 }
-# Pairs that may both fit a column and yet disagree: 1,234 and 01/02/2024.
+# Rivals are two readings that may both fit a column and yet disagree, as on 1,234 and 01/02/2024.
+# Each pair is listed under the option that chooses between them.
 RIVALS = {"decimal": (".", ","), "date_order": ("dmy", "mdy")}
 
 

@@ -1,4 +1,4 @@
-"""What a column was seen to hold, from which its type is later decided."""
+"""Collects evidence of what a column holds, from which its type is later decided."""
 
 import math
 from dataclasses import dataclass, field
@@ -14,17 +14,20 @@ from beamfed.data.rows import Rows
 from beamfed.records.tensors import DType
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-STRAY_SHARE = 0.05  # text with no more than this share of other cells was meant to be numbers
+STRAY_SHARE = 0.05  # text was probably meant as numbers if at most this share is not numbers
 
 
 @dataclass
 class Fit:
-    """How well one reading suits a column's text."""
+    """How well one reading fits a column's text.
+
+    Each `first_` field has the place and text of the first such cell, for messages.
+    """
 
     hits: int = 0
     misses: int = 0
     first_miss: str = ""
-    whole: bool = True  # and int64 holds them
+    whole: bool = True  # all numbers are whole, and int64 holds them
     fractions: bool = False
     first_padded: str = ""  # a cell like 007
     first_long: str = ""  # a cell of more digits than float64 is sure to hold
@@ -39,10 +42,13 @@ class Evidence:
 
     present: int = 0  # rows that have a value
     gaps: bool = False  # some value that is present is, or contains, a missing number
-    shapes: dict[tuple[int, ...] | None, str] = field(default_factory=dict)  # None is uneven
-    dtypes: set[DType] = field(default_factory=set)  # of numbers that came as numbers
+    # Each shape of a row's value, with the first place that has it; the key None means ragged
+    # lists.
+    shapes: dict[tuple[int, ...] | None, str] = field(default_factory=dict)
+    # Of the values that came as numbers, and not as text.
+    dtypes: set[DType] = field(default_factory=set)
     dates: bool = False
-    items: int = 0  # numbers that came as numbers, in lists or alone
+    items: int = 0  # how many values came as numbers, alone or in lists
     whole: bool = True
     low: float = math.inf
     high: float = -math.inf
@@ -52,11 +58,12 @@ class Evidence:
     text_bytes: int = 0
     typed_text: bool = False  # the file has types, and says that this column is text
     fits: dict[str, Fit] = field(default_factory=dict)  # empty if nothing came as text
-    disputes: dict[str, str] = field(default_factory=dict)  # a cell on which rivals disagree
+    # By option, a cell that rivals read differently.
+    disputes: dict[str, str] = field(default_factory=dict)
 
 
 def observe(seen: Evidence, name: str, values: pa.Array, rows: Rows, kinds: list[str]) -> None:
-    """Adds one block of a column to `seen`. Its text is tried as each of `kinds`."""
+    """Adds one block of a column to `seen`. Text is parsed as each of `kinds`, to see what fits."""
     present = pc.invert(arrays.is_missing(values))
     if present.false_count and not seen.first_gap:
         seen.first_gap = rows.place(present.index(False).as_py())
@@ -96,7 +103,7 @@ def _observe_numbers(seen: Evidence, values: pa.Array, rows: Rows) -> None:
     except arrays.RaggedError as error:
         seen.shapes.setdefault(None, place_of(error.row))
         return
-    # The shortest and the longest list stand for all.
+    # Only the shortest and the longest list are recorded, which is enough to decide the shape.
     for row in sorted({int(lengths.argmin()), int(lengths.argmax())}):
         seen.shapes.setdefault((int(lengths[row]), *of_step) if is_list else (), rows.place(row))
     seen.items += len(items)
@@ -127,7 +134,8 @@ def _observe_text(seen: Evidence, text: pa.Array, rows: Rows, kinds: list[str]) 
     parsed, is_read = {}, False
     for name, reading in READINGS.items():
         fit = seen.fits.setdefault(name, Fit())
-        # A reading that has failed goes on only to count the strays in a column that nearly fits.
+        # After a reading misses a cell, we keep trying it only while the column nearly fits, so
+        # that a note can count the stray cells.
         odd = [row for row, cell in start.items() if not reading.may_fit(cell)]
         hopeless = len(odd) > (0 if is_read else 2) or fit.misses > max(2, STRAY_SHARE * fit.hits)
         if hopeless or (name if name == "clock" else reading.kind) not in kinds:

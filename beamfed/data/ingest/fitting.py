@@ -1,4 +1,4 @@
-"""Whether rows that are to be appended fit the store's columns."""
+"""Checks that rows which are to be appended fit the store's columns."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,10 @@ def stored_columns(
     request: Request,
     notes: list[str],
 ) -> dict[str, dict[int, str]]:
-    """The store's columns in its order, each with its name in the parts that have it."""
+    """Returns the store's columns in order, each with its name in every part that has it.
+
+    Raises InputError if a part lacks one of them, or has a used column that the store lacks.
+    """
     stored = request.like or {}
     for part, survey in enumerate(surveys):
         lacks = [name for name in stored if part not in names.get(name, ())]
@@ -50,9 +53,12 @@ def stored_dtype(
     readings: Sequence[str | None],
     surveys: Sequence[Survey],
 ) -> DType:
-    """The column's type, if it holds these numbers and dates. Whole numbers may gain a gap."""
+    """Returns the type for a column's new values, or raises if the store cannot hold them.
+
+    It is the store's type, except that whole numbers become float64 if a value is missing.
+    """
     if column.shape and dtype == np.uint8 and column.dtype != np.uint8:
-        return dtype  # only these are scaled on the way to a model, so they are refused later
+        return dtype  # only uint8 is scaled for a model, so `schema.py` refuses this change of type
     has_gaps = sum(e.present for _, e in seen) < sum(survey.rows for survey in surveys)
     has_gaps |= any(evidence.gaps for _, evidence in seen)
     causes = [
@@ -73,6 +79,7 @@ def stored_dtype(
 
 
 def _misfit(column: Column, evidence: Evidence, reading: str | None) -> str | None:
+    """Says what the column's type cannot hold, as a phrase to follow a file's name, or None."""
     if evidence.dtypes and evidence.present and evidence.dates != column.is_date:
         return " has dates" if evidence.dates else " has plain numbers"
     fit = evidence.fits[reading] if reading else evidence

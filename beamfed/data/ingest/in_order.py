@@ -1,11 +1,11 @@
-"""Typed rows in the order of their files, with no store in between. No row is left out."""
+"""Reads typed rows in the order of their files, without a store. No row is left out."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
 from beamfed.data import client_ids
-from beamfed.data.ingest import schema
+from beamfed.data.ingest import converting, schema
 from beamfed.data.ingest.survey import Survey, surveyed
 from beamfed.data.rows import Part, Request, Rows
 from beamfed.data.store import Column
@@ -13,11 +13,14 @@ from beamfed.errors import InputError
 from beamfed.records.tensors import Array
 
 Block = dict[str, Array]
-_BYTES_KEPT = 2**27  # of tidy rows; more than that are read a second time
+_BYTES_KEPT = 2**27  # of tidy rows are kept from the survey; the rest are read a second time
 
 
 class Reader:
-    """Surveys the parts when it is made. `decided` then has the types, and notes for the user."""
+    """Iterates over blocks of typed rows.
+
+    The constructor surveys the parts. `decided` then has the columns' types and notes for the user.
+    """
 
     def __init__(self, parts: Sequence[Part], request: Request, name: str) -> None:
         self._parts, self._request = parts, request
@@ -54,8 +57,11 @@ def decide(surveys: Sequence[Survey], request: Request, name: str) -> schema.Sch
 def typed(
     rows: Rows, columns: Mapping[str, Column], recipe: schema.Recipe, request: Request
 ) -> Block:
-    """Where `client` names columns that the files have, the ids come under those names."""
-    found = schema.convert(rows.columns, len(rows.places), columns, recipe)
+    """Converts tidy rows to NumPy arrays of the decided types.
+
+    If `client` names columns that the files have, the client ids are given under those names.
+    """
+    found = converting.convert(rows.columns, len(rows.places), columns, recipe)
     if (naming := request.client_columns) and rows.clients is not None:
         cells = client_ids.split(rows.clients.fill_null(""), len(naming))
         found.update(zip(naming, cells, strict=False))

@@ -1,4 +1,4 @@
-"""The label's column: a class, a number or a multi-hot array, whichever way the file holds it."""
+"""Converts a label of lists to a class, a number or a multi-hot array."""
 
 import math
 
@@ -20,7 +20,7 @@ class SeveralLabelsError(Exception):
 
 
 def check_single(lists: pa.Array) -> None:
-    """Raises for the first list of more than one item."""
+    """Raises SeveralLabelsError for the first list that has more than one item."""
     owners = np.arange(len(lists))
     while arrays.is_list(lists.type):
         owners = np.repeat(owners, pc.list_value_length(lists).fill_null(0).to_numpy())
@@ -30,9 +30,9 @@ def check_single(lists: pa.Array) -> None:
 
 
 def single_numbers(lists: pa.Array) -> tuple[pa.Array, int]:
-    """The number in each list of one, or the place of the 1 in each one-hot list.
+    """Returns each list's only number, or the place of the 1 if the lists are one-hot.
 
-    The lists' length comes second. A list with a missing number gives a missing label.
+    The second result is the lists' length. A list with a missing number gives a missing label.
     """
     rows = np.flatnonzero(~arrays.is_missing(lists).to_numpy(zero_copy_only=False))
     if not rows.size:
@@ -57,7 +57,10 @@ def single_numbers(lists: pa.Array) -> tuple[pa.Array, int]:
 
 
 def multi_hot(lists: pa.Array) -> pa.Array:
-    """Lists of zeros and ones of one length, as booleans. One with a gap gives a missing label."""
+    """Converts equally long lists of zeros and ones to booleans.
+
+    A list with a missing number gives a missing label.
+    """
     rows = np.flatnonzero(~arrays.is_missing(lists).to_numpy(zero_copy_only=False))
     if not rows.size:
         return pa.nulls(len(lists))
@@ -77,7 +80,7 @@ def multi_hot(lists: pa.Array) -> pa.Array:
 
 
 def finite(labels: pa.Array, kind: str | None) -> pa.Array:
-    """Null where a label is infinite. Among words, `inf` is a class like any other."""
+    """Replaces infinite labels with null. Among words, `inf` stays, as a class like any other."""
     if pa.types.is_floating(labels.type):
         return cells.only(labels, pc.invert(pc.is_inf(labels.cast(pa.float64()))))
     if labels.type != pa.string() or kind not in (None, "number"):

@@ -1,4 +1,4 @@
-"""The data files that a path, a folder or a glob names."""
+"""Lists the data files that a path, a folder or a glob names."""
 
 import os
 import re
@@ -14,7 +14,8 @@ from beamfed.records.remote import system_of
 
 _UNFINISHED = re.compile(r"shard-\d{5}(-[0-9a-f]{16})?\.index$|\.partitioning/")
 _RUN_STATE = re.compile(r"(.*/)states/round-\d+(?:\.[0-9a-f]{16})?\.tfrecord")
-# Fewer names than beside a table: a camera writes _DSC0001.JPG, and a class may be license_plate.
+# Fewer names are skipped among pictures and sound than among tables, since a camera writes
+# _DSC0001.JPG and a class may be called license_plate.
 _NOT_MEDIA = re.compile(r"^(\.|__MACOSX$|@eaDir$)")
 _FOLDER_COLUMN = re.compile(r"([^/=]+)=([^/]*)/")
 
@@ -71,6 +72,6 @@ def _folder_columns(path: str) -> tuple[tuple[str, str], ...]:
 
 
 def check_scheme(path: str) -> None:
-    """Refuses a URL of a kind that cannot be reached."""
+    """Raises InputError for a URL whose scheme beamfed cannot reach."""
     if files.is_remote(path):
         system_of(path)

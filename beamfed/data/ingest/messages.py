@@ -1,7 +1,7 @@
-"""The elements of the pipeline that builds a store: each is a message to a step of one attempt.
+"""The elements of the pipeline that builds a store. Each is a message to a step of an attempt.
 
-A stage groups the messages by address, runs those that are for its own step, and passes on the
-rest. So a step can write to any later one, and the pipeline needs no side inputs.
+A stage of the pipeline groups the messages by address, runs those that are for its own step, and
+passes the rest on. So a step can send to any later step, and the pipeline needs no side inputs.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,20 +18,21 @@ from beamfed.data.store import is_store
 from beamfed.errors import InputError, JobError
 from beamfed.runners.importing import import_beam
 
-RELAYS = ("LastRelay", "FirstRelay")  # by how many more follow
-COUNTERS = "beamfed.partition"  # their namespace
+RELAYS = ("LastRelay", "FirstRelay")  # indexed by the number of relays that follow each
+COUNTERS = "beamfed.partition"  # the namespace of Beam's counters
 _PARTS_IN_A_TASK = 256
-# The step, the attempt's folder and id, and two numbers that tell the step's tasks apart.
+# An address is the step's name, the attempt's folder and id, and two numbers that tell the step's
+# tasks apart.
 Address = tuple[str, str, str, int, int]
 Message = tuple[Address, Any]
 T = TypeVar("T")
 
 
 class Failure(NamedTuple):
-    """Wrong input, on its way to the last step, which cleans up before it raises the error."""
+    """An error in the input, sent on to the last step, which cleans up and then raises it."""
 
-    place: tuple[int, int]  # of several, the first is reported
-    text: str  # empty if the attempt's files were taken away
+    place: tuple[int, int]  # of several failures, the one with the lowest place is reported
+    text: str  # empty if the attempt failed because its files were removed
 
 
 class _Sorting(NamedTuple):
@@ -43,7 +44,7 @@ def to(step: str, attempt: Attempt, value: Any, number: int = 0, batch: int = 0)
 
 
 def begin(order: Order | None, result: Any, staging: Attempt | None = None) -> Iterator[Message]:
-    """The first messages of a job that has no driver. `result` is what the job goes on with."""
+    """Yields the first messages of a job that has no driver. The transform will emit `result`."""
     yield to("Done", Attempt("", ""), (order, result))
     if order is None:
         return
@@ -69,7 +70,10 @@ def tasks(work: Work, parts: Sequence[Part], divide: bool) -> Iterator[Message]:
 
 
 def grouped(parts: Sequence[Part], divide: bool) -> Iterator[tuple[int, list[Part], bool]]:
-    """Small parts go together, under the number of the first. A large one may be divided."""
+    """Groups the parts into tasks. A large part that is to be divided gets a task of its own.
+
+    Each task is the number of its first part, its parts, and whether to divide it.
+    """
     divided = [
         divide and p.size > 2 * steps.CHUNK_BYTES and isinstance(p, Divisible) for p in parts
     ]
@@ -88,7 +92,7 @@ def run(address: Address, values: list[Any]) -> list[Message]:
     if name == "Commit":
         _commit(attempt, values)
         return []
-    if failures := _those(Failure, values):
+    if failures := _of_type(Failure, values):
         return [to("Commit", attempt, min(failures))]
     try:
         return list(_STEPS[name](attempt, values))
@@ -114,8 +118,8 @@ def _collect(attempt: Attempt, given: list[Any]) -> Iterator[Message]:
 
 
 def _decide(attempt: Attempt, values: list[Any]) -> Iterator[Message]:
-    work = _those(Work, values)[0]
-    collected = {(task.first, task.share): task for task in _those(Collected, values)}
+    work = _of_type(Work, values)[0]
+    collected = {(task.first, task.share): task for task in _of_type(Collected, values)}
     decided = list(steps.decide(work, _in_order(collected)))
     yield to("Commit", attempt, sum(rows for task in decided for _, rows in task.chunk.blocks))
     for task in decided:
@@ -139,8 +143,8 @@ def _onward(attempt: Attempt, given: Iterable[Piece]) -> Iterator[Message]:
 
 
 def _gather(attempt: Attempt, values: list[Any]) -> Iterator[Message]:
-    if given := _those(Piece, values):
-        order_by = next((sorting.order_by for sorting in _those(_Sorting, values)), None)
+    if given := _of_type(Piece, values):
+        order_by = next((sorting.order_by for sorting in _of_type(_Sorting, values)), None)
         gathered = steps.gather(attempt, given[0].run, given, order_by)
         shard = gathered.shard
         _count(clients=shard.clients, rows_written=shard.examples, bytes_written=shard.bytes)
@@ -148,13 +152,13 @@ def _gather(attempt: Attempt, values: list[Any]) -> Iterator[Message]:
 
 
 def _commit(attempt: Attempt, values: list[Any]) -> None:
-    failures = _those(Failure, values)
-    gathered = _in_order({part.number: part for part in _those(Gathered, values)})
+    failures = _of_type(Failure, values)
+    gathered = _in_order({part.number: part for part in _of_type(Gathered, values)})
     if not failures and attempt.is_open():
         try:
-            steps.commit(attempt, gathered, max(_those(int, values), default=0))
+            steps.commit(attempt, gathered, max(_of_type(int, values), default=0))
         except FileNotFoundError:
-            if attempt.is_open():  # or else another attempt was quicker
+            if attempt.is_open():  # otherwise another attempt finished first, and removed the files
                 raise
     attempts.end(attempt, (part.shard.name for part in gathered))
     if is_store(attempt.folder):
@@ -169,7 +173,7 @@ def _count(**amounts: int) -> None:
         import_beam().metrics.Metrics.counter(COUNTERS, name).inc(amount)
 
 
-def _those(kind: type[T], values: Iterable[object]) -> list[T]:
+def _of_type(kind: type[T], values: Iterable[object]) -> list[T]:
     return [value for value in values if isinstance(value, kind)]
 
 

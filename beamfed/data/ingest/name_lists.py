@@ -1,4 +1,4 @@
-"""A label whose cells are sets of names. A store holds each as a sorted JSON list."""
+"""Labels whose cells are sets of names. A store holds each cell as a sorted JSON list."""
 
 import ast
 import json
@@ -10,17 +10,20 @@ import pyarrow.compute as pc
 
 from beamfed.data.ingest import arrays
 
-_SEPARATORS = "|;,"  # the first that a cell has divides it
+_SEPARATORS = "|;,"  # a cell is split at the first of these that it contains
 _SEVERAL_QUOTED = r"""^\s*\[\s*["'].*["']\s*,\s*["'].*["']\s*\]\s*$"""
 
 
 def spells_several(cells: pa.Array) -> bool:
-    """Whether some text is a list of several names, as JSON or Python writes one."""
+    """Whether any cell is a list of several names, as JSON or Python writes it."""
     return bool(pc.match_substring_regex(cells, _SEVERAL_QUOTED).true_count)
 
 
 def stored(values: pa.Array, *, divide: bool = True) -> pa.Array:
-    """From lists, or text that spells them. Unless told to `divide`, other text is one name."""
+    """Converts lists, or text that spells lists, to the stored form.
+
+    With `divide`, other text is split at its separators. Otherwise it is one name.
+    """
     if arrays.is_list(values.type):
         names = iter(arrays.as_text(values.flatten()).to_pylist())
         lengths = pc.list_value_length(values).to_pylist()
@@ -30,7 +33,7 @@ def stored(values: pa.Array, *, divide: bool = True) -> pa.Array:
 
 
 def unpacked(cells: pa.Array) -> pa.Array:
-    """The lists that stored cells hold."""
+    """Converts stored cells back to lists of names."""
     return _each(cells, lambda cell: json.loads(cell or "[]"), pa.list_(pa.string()))
 
 

@@ -1,4 +1,4 @@
-"""A store to build, and the checks of it that need no job."""
+"""An order, which describes a store to build, and the checks of it that need no Beam job."""
 
 import logging
 import os
@@ -14,9 +14,10 @@ from beamfed.data.settings import label_columns
 from beamfed.data.store import Store
 from beamfed.errors import InputError
 from beamfed.records import files
+from beamfed.terminal import counted
 
 _log = logging.getLogger(__name__)
-_RUN_MANIFEST = "run.tfrecord"  # beside a store, it makes that a run's only copy of its data
+_RUN_MANIFEST = "run.tfrecord"  # a store beside this file is a run's own copy of its data
 _BYTES_CHECKED_WHOLE = 2**22
 
 
@@ -30,7 +31,7 @@ class Order:
 
 
 def open_store(order: Order) -> Store:
-    """The store in the order's folder. Refuses one of other data or settings."""
+    """Opens the store in the order's folder. Raises InputError if it is not the ordered store."""
     store = Store(order.folder)
     difference = origin.difference(store, order.request, order.parts)
     if difference is None:
@@ -48,13 +49,14 @@ def open_store(order: Order) -> Store:
 
 def warn_of_findings(store: Store, with_notes: bool) -> None:
     for cause, count in sorted(store.manifest.skipped_rows.items()):
-        _log.warning("Left out %s with %s.", f"{count:,} row{'s' * (count > 1)}", cause)
-    for note in store.manifest.notes if with_notes else ():
-        _log.warning("%s", note)
+        _log.warning("Left out %s with %s.", counted(count, "row"), cause)
+    if with_notes:
+        for note in store.manifest.notes:
+            _log.warning("%s", note)
 
 
 def check_new(order: Order) -> None:
-    """Finds the mistakes that show in the folder and in the first few megabytes of the data."""
+    """Raises for the mistakes that show in the folder and in the first few megabytes of data."""
     attempts.check(order.folder)
     if sum(part.size for part in order.parts) > _BYTES_CHECKED_WHOLE:
         check_start(order.parts[0], order.request)
@@ -67,7 +69,7 @@ def check_new(order: Order) -> None:
 
 
 def display_data(order: Order) -> dict[str, Any]:
-    """What a runner's page shows of the job."""
+    """Returns what a runner's page shows about the job."""
     settings = order.request.settings
     shown = {
         "store": order.folder,

@@ -19,12 +19,13 @@ from beamfed.graph.scope import hash_text
 from beamfed.records.tensors import Array
 
 _EXACT = 2**53
-# Past so many values, padding may multiply a column's size by no more than this.
+# In a column of more values than the first number, padding may multiply the size by at most the
+# second.
 _ALWAYS_ALLOWED, _MOST_GROWTH = 2**25, 20
 
 
 def longest(seen: Sequence[Evidence]) -> tuple[int, ...] | None:
-    """The shape that holds every list. None unless they differ in their first axis alone."""
+    """Returns the shape that holds every list, or None unless only their first axes differ."""
     shapes = {shape for evidence in seen for shape in evidence.shapes}
     lists = [shape for shape in shapes if shape]
     if len(lists) < len(shapes) or len({shape[1:] for shape in lists}) != 1:
@@ -42,7 +43,7 @@ def check_growth(name: str, shape: tuple[int, ...], rows: int, seen: Sequence[Ev
 
 
 def padded(lists: pa.Array, column: Column) -> Array:
-    """A list that is too long keeps its end."""
+    """Pads the lists to the column's shape. A list that is too long keeps its last items."""
     found = np.full((len(lists), *column.shape), np.nan, column.dtype)
     if not arrays.is_list(lists.type) or not len(steps := lists.flatten()):
         return found
@@ -57,7 +58,7 @@ def padded(lists: pa.Array, column: Column) -> Array:
 
 
 def unpadded(values: Array) -> pa.Array:
-    """The lists that a store's padded column holds."""
+    """Converts a store's padded column back to lists."""
     is_real = np.logical_not(np.isnan(values).reshape(*values.shape[:2], -1).all(2))
     within = np.logical_or.accumulate(is_real[:, ::-1], 1)[:, ::-1]
     steps = from_numpy(values[within])
@@ -67,7 +68,7 @@ def unpadded(values: Array) -> pa.Array:
 
 
 def numbered_ids(lists: pa.Array) -> pa.Array:
-    """Lists of ids as lists of integers. An id that is no plain integer gives way to its hash."""
+    """Converts lists of ids to lists of integers. An id that is not a plain integer is hashed."""
     coded = arrays.as_text(lists.flatten()).dictionary_encode()
     numbers = pa.array(map(_number_of, coded.dictionary.to_pylist()), pa.int64())
     ends = np.cumsum(pc.list_value_length(lists).fill_null(0).to_numpy())

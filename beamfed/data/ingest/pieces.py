@@ -1,8 +1,9 @@
-"""Typed rows on their way from chunks to shards, as pieces of scratch files.
+"""Moves typed rows from chunks to shards, as pieces of scratch files.
 
-If every chunk were cut into a piece for every shard, the reads would grow as chunks times shards.
-So with many shards a chunk is cut into a few pieces, each for a run of shards. A relay joins the
-pieces that neighbouring chunks have for one run, and cuts them finer. Rows keep their order.
+If every chunk were cut into a piece for every shard, the number of reads would grow as chunks times
+shards. So when there are many shards, a chunk is cut into only a few pieces, each for a run of
+consecutive shards. A relay is a step that joins the pieces which neighbouring chunks have for one
+run, and cuts them finer. Rows keep their order throughout.
 """
 
 import itertools
@@ -18,13 +19,13 @@ from beamfed.data.store import Column
 from beamfed.records import files, tfrecord
 from beamfed.records.tensors import STRING, Array
 
-MOST_PIECES = 16  # of one file, until the relays run out
+MOST_PIECES = 16  # of one file, unless the pipeline has too few relays for so many shards
 
 
 class Route(NamedTuple):
     fan: int  # into how many pieces a file is cut
-    relays: int  # that its pieces have yet to pass
-    joined: int  # how many of them the next relay takes, which make about a shard's bytes
+    relays: int  # how many relays the pieces have yet to pass through
+    joined: int  # how many pieces the next relay joins, to get about one shard's bytes
 
 
 class Piece(NamedTuple):
@@ -37,7 +38,7 @@ class Piece(NamedTuple):
 
     @property
     def address(self) -> tuple[int, int]:
-        """Equal for the pieces that one step reads."""
+        """A key that is equal for the pieces that one task of the next step reads."""
         return self.run, self.position // self.route.joined if self.route.relays else 0
 
 
@@ -89,7 +90,7 @@ def relay(attempt: Attempt, pieces: list[Piece]) -> list[Piece]:
 def read(
     attempt: Attempt, pieces: Iterable[Piece], columns: Mapping[str, Column]
 ) -> tuple[pa.Array, dict[str, Array | pa.Array]]:
-    """The rows of one shard: their clients, and their columns."""
+    """Reads the rows of one shard, and returns their clients and their columns."""
     blocks = list(_blocks(attempt, pieces))
     return join(ids for ids, _ in blocks), {
         name: join(_from_arrow(block[name], column) for _, block in blocks)
@@ -123,7 +124,7 @@ def unpack(payload: bytes) -> tuple[pa.Array, dict[str, pa.Array]]:
 
 
 def join(blocks: Iterable[Any]) -> Any:
-    """NumPy's arrays or Arrow's, end to end. Text gets room to pass 2 GiB."""
+    """Concatenates NumPy or Arrow arrays. Text becomes `large_string`, so it may pass 2 GiB."""
     found = list(blocks)
     if isinstance(found[0], np.ndarray):
         return np.concatenate(found) if len(found) > 1 else found[0]
@@ -131,7 +132,7 @@ def join(blocks: Iterable[Any]) -> Any:
 
 
 def _to_arrow(values: Array | pa.Array, rows: Array) -> pa.Array:
-    """These rows, with numbers of any type and shape as plain bytes."""
+    """Takes these rows as an Arrow array. Numbers of any type and shape become plain bytes."""
     if not isinstance(values, np.ndarray):
         return values.take(rows)
     taken = np.ascontiguousarray(values[rows])

@@ -1,4 +1,4 @@
-"""Building a store in a job of its own, which this process waits for."""
+"""Builds a store in a Beam job of its own, which this process waits for."""
 
 from beamfed.data.ingest import attempts, messages, orders, steps
 from beamfed.data.ingest.orders import Order
@@ -19,7 +19,8 @@ def build(order: Order, runner: Runner) -> None:
         is_large = sum(part.size for part in order.parts) > steps.CHUNK_BYTES
         divide = is_large and not runner.is_direct  # a single worker would gain nothing
         work = messages.work_for(order, attempt, len(messages.RELAYS) if is_large else 0)
-        if isinstance(order.parts[0], InMemory):  # which would swell the job
+        # Read here, since sending it would make the job large.
+        if isinstance(order.parts[0], InMemory):
             collected = steps.collect(steps.Collect(work, 0, order.parts))
             first = [messages.to("Decide", attempt, value) for value in (work, collected)]
         else:

@@ -1,6 +1,7 @@
-"""A row from a Beam source as one line of JSON, which is the same for equal rows.
+"""Encodes a row from a Beam source as one line of JSON, which is the same for equal rows.
 
-A pickle would not be, and reading one from a shared folder could run code.
+We avoid pickle, because equal rows can have different pickles, and because reading a pickle from a
+shared folder could run code.
 """
 
 import base64
@@ -20,7 +21,7 @@ from beamfed.data.names import column_name, quote
 from beamfed.errors import InputError
 
 NAME = "The input"  # in messages
-_TAG = "\0"  # the one key of an object that stands for a value which JSON lacks
+_TAG = "\0"  # the only key of an object that stands for a value of a type that JSON lacks
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False)
 _RESTORERS: dict[str, Callable[..., Any]] = {
@@ -39,7 +40,7 @@ class _UnknownTypeError(Exception):
 
 
 def to_line(row: object, is_used: Callable[[str], bool]) -> bytes:
-    """A value of an unknown type is refused, unless its column is not used."""
+    """Encodes a row. A value of an unknown type is an error, unless its column is not used."""
     fields = fields_of(row)
     if fields is None:
         raise InputError(
@@ -69,7 +70,7 @@ def _restored(found: dict[str, Any]) -> Any:
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
-    """The fields of anything that has named ones."""
+    """Returns the fields of a mapping, a named tuple, a `beam.Row` or a dataclass, or else None."""
     if not isinstance(value, dict | Mapping):
         if hasattr(value, "_asdict"):
             value = value._asdict()

@@ -1,16 +1,17 @@
-"""From the surveys of all parts to one type for each column, and from tidy rows to that type."""
+"""Decides one type and shape for each column, from the surveys of all parts.
+
+`converting.py` then converts the rows to those types.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from beamfed.data import limits
 from beamfed.data.by_rule import Rule
-from beamfed.data.ingest import arrays, fitting, name_lists, padding
+from beamfed.data.ingest import fitting, padding
 from beamfed.data.ingest.cells import READINGS, RIVALS
 from beamfed.data.ingest.evidence import STRAY_SHARE, Evidence, Fit
 from beamfed.data.ingest.survey import (
@@ -29,7 +30,7 @@ from beamfed.data.settings import ForModel, label_columns
 from beamfed.data.store import Column
 from beamfed.errors import InputError
 from beamfed.protos import store_pb2 as pb
-from beamfed.records.tensors import STRING, Array, DType
+from beamfed.records.tensors import STRING, DType
 
 _FLOAT = np.dtype(np.float64)
 _MOST_NOTES = 20
@@ -39,8 +40,9 @@ _HOW_TO_SETTLE = {
     ),
     "date_order": "starts with the day or the month. Say which with `date_order='dmy'` or mdy",
 }
-# For each of the store's columns: its name in one part, and the reading of its text there.
+# Maps each of the store's columns to its name in one part, and to the reading of its text there.
 Recipe = dict[str, tuple[str, str | None]]
+# One column's evidence in each part that has the column, with that part's survey.
 _Seen = list[tuple[Survey, Evidence]]
 
 
@@ -48,28 +50,29 @@ _Seen = list[tuple[Survey, Evidence]]
 class Schema:
     columns: dict[str, Column]
     recipes: list[Recipe]  # one for each part
-    bytes: int  # of all rows once typed, whatever the format that they came in
+    bytes: int  # of all rows once they are typed, whatever format they came in
     notes: list[str]
-    inferred_readings: set[str]  # the columns in which some cell is not as a `Rule` reads it
+    inferred_readings: set[str]  # the columns in which a `Rule` would read some cell differently
 
 
 def decide(surveys: Sequence[Survey], request: Request) -> Schema:
+    """Decides the columns of the store, and how each part's cells are to be converted."""
     notes = media.check([survey.decoded for survey in surveys], request)
-    own_names = _align(surveys, request)
+    own_names = _match_names(surveys, request)
     request = covering(request, own_names)
     if request.appending:
         own_names = fitting.stored_columns(surveys, own_names, request, notes)
     _check_alike(surveys, own_names, request)
     rows = sum(survey.rows for survey in surveys)
-    habits = [_habits(survey) for survey in surveys]
+    proven = [_proven_readings(survey) for survey in surveys]
     columns, size = {}, sum(survey.client_bytes for survey in surveys)
     recipes: list[Recipe] = [{} for _ in surveys]
     rule, inferred = Rule(request.settings.decimal, request.settings.date_order), set()
-    # Private work reads text as numbers too, so it matters little to it what is stored as text.
-    on_types = [] if request.by_rule else notes
+    # Private work parses stored text by itself, so it needs no notes on what became text.
+    type_notes = [] if request.by_rule else notes
     for name, owners in own_names.items():
         if any(own in surveys[part].decoded for part, own in owners.items()):
-            columns[name], remarks = _decoded(name, owners, surveys, request)
+            columns[name], remarks = _media_column(name, owners, surveys, request)
             notes += remarks
             size += rows * columns[name].dtype.itemsize * math.prod(columns[name].shape)
             for part, own in owners.items():
@@ -77,43 +80,42 @@ def decide(surveys: Sequence[Survey], request: Request) -> Schema:
             continue
         seen = [(surveys[part], surveys[part].columns[own]) for part, own in owners.items()]
         has_names = _has_name_lists(name, seen, request, notes)
-        kind, is_padded = "text" if has_names else _kind(name, seen, request, on_types), False
+        kind = "text" if has_names else _decide_kind(name, seen, request, type_notes)
+        is_padded = False
         readings = [
-            _reading(name, kind, survey, evidence, habits[part], seen, request)
+            _choose_reading(name, kind, survey, evidence, proven[part], seen, request)
             for part, (survey, evidence) in zip(owners, seen, strict=True)
         ]
         if kind == "number" and "" not in readings and not wanted_kind(name, request):
-            kind = _number_or_code(name, seen, readings, rows, request, on_types)
+            kind = _number_or_code(name, seen, readings, rows, request, type_notes)
         if kind == "text" or "" in readings:
             if request.by_rule and is_needed(name, request):
                 _check_no_arrays_wanted(name, request)
             readings = [None] * len(seen)
             dtype, shape = STRING, tuple[int, ...]()
             size += 4 * rows + sum(evidence.text_bytes for _, evidence in seen)
-        elif padded := _padded(name, seen, rows, request, notes):
+        elif padded := _padded_type(name, seen, rows, request, notes):
             (dtype, shape), is_padded = padded, True
             size += rows * dtype.itemsize * math.prod(shape)
         else:
             dtype = _FLOAT if kind == "date" else _dtype(seen, readings, rows)
             if request.appending and request.like:
                 dtype = fitting.stored_dtype(request.like[name], dtype, seen, readings, surveys)
-            dtype, shape = _conform(name, dtype, seen, rows, request)
+            dtype, shape = _type_and_shape(name, dtype, seen, rows, request)
             if request.by_rule and shape and is_needed(name, request):
-                _check_bytes_stay(name, dtype, seen)
+                _check_stays_uint8(name, dtype, seen)
             size += rows * dtype.itemsize * math.prod(shape)
-            notes += _overruled(name, seen, readings, request)
+            notes += _notes_on_overruled_options(name, seen, readings, request)
             pairs = zip(readings, seen, strict=True)
             if not all(rule.agrees_with(r, evidence) for r, (_, evidence) in pairs if r):
                 inferred.add(name)
             if request.by_rule:
-                notes += _ambiguous(name, seen, request)
+                notes += _notes_on_decimal_points(name, seen, request)
         summary = pb.ColumnSummary(
             as_written=is_as_written(name, request), padded=is_padded, name_lists=has_names
         )
-        is_date, prepared = (
-            kind == "date" and dtype != STRING,
-            surveys[0].preparations.get(name, ""),
-        )
+        is_date = kind == "date" and dtype != STRING
+        prepared = surveys[0].preparations.get(name, "")
         columns[name] = Column(name, dtype, shape, is_date, summary, prepared)
         for (part, own), reading in zip(owners.items(), readings, strict=True):
             recipes[part][name] = own, reading
@@ -122,10 +124,10 @@ def decide(surveys: Sequence[Survey], request: Request) -> Schema:
     return Schema(columns, recipes, size, notes[:_MOST_NOTES], inferred)
 
 
-def _decoded(
+def _media_column(
     name: str, owners: Mapping[int, str], surveys: Sequence[Survey], request: Request
 ) -> tuple[Column, list[str]]:
-    """A column of pictures or sound, and notes on it. Cells that are all null fit any column."""
+    """Returns a column of pictures or sound, and notes on it. A part may have only nulls in it."""
     parts = [
         (surveys[part].decoded.get(own), surveys[part].columns[own]) for part, own in owners.items()
     ]
@@ -133,56 +135,18 @@ def _decoded(
     if len(kinds) > 1 or any(evidence.present for _, evidence in parts):
         raise InputError(
             f"Column {name!r} holds pictures or sound in some rows, and something else in "
-            "others. Give those rows apart."
+            "others. Separate those rows into another data set."
         )
     return media.settle(
         name, [seen for seen, _ in parts if seen], sum(s.rows for s in surveys), request
     )
 
 
-def convert(
-    found: Mapping[str, pa.Array], count: int, columns: Mapping[str, Column], recipe: Recipe
-) -> dict[str, Array | pa.Array]:
-    """Tidy rows as the store holds them: numbers in NumPy arrays, and text in Arrow's."""
-    typed = {}
-    for name, column in columns.items():
-        own, reading = recipe.get(name, (None, None))
-        values = found[own] if own is not None and own in found else pa.nulls(count)
-        if column.summary.padded:
-            typed[name] = padding.padded(values, column)
-            continue
-        if column.summary.name_lists:  # Blocks with one name in each row are not lists yet.
-            values = name_lists.stored(values, divide=False)
-        if reading == media.PACKED or (column.preparation and own is None):
-            typed[name] = media.unpacked(values, column)
-            continue
-        if column.dtype == STRING:
-            typed[name] = arrays.as_text(values).fill_null("")
-            continue
-        if values.type == pa.string():
-            text = pc.utf8_trim_whitespace(values)
-            values = READINGS[reading].parse(text) if reading else pa.nulls(count)
-        present = ~arrays.is_missing(values).to_numpy(zero_copy_only=False)
-        if present.all():
-            typed[name] = _numbers(values, column)
-        else:
-            typed[name] = np.full((count, *column.shape), np.nan, column.dtype)
-            if present.any():
-                typed[name][present] = _numbers(values.filter(present), column)
-    return typed
+def _match_names(surveys: Sequence[Survey], request: Request) -> dict[str, dict[int, str]]:
+    """Matches the parts' columns by name.
 
-
-def _numbers(values: pa.Array, column: Column) -> Array:
-    items = arrays.as_numbers(arrays.unnest(values)[0])
-    if items.null_count:
-        items = items.cast(pa.float64(), safe=False)
-    with np.errstate(over="ignore"):
-        numbers: Array = items.to_numpy(zero_copy_only=False).astype(column.dtype, copy=False)
-    return numbers.reshape(-1, *column.shape)
-
-
-def _align(surveys: Sequence[Survey], request: Request) -> dict[str, dict[int, str]]:
-    """For each column, its name in each part that has it."""
+    Returns each column's own name in each part that has it.
+    """
     names: dict[str, dict[int, str]] = {}
     for part, survey in enumerate(surveys):
         # In private work, the first client to have a key must not choose its spelling for all.
@@ -191,7 +155,7 @@ def _align(surveys: Sequence[Survey], request: Request) -> dict[str, dict[int, s
             names.setdefault(name, {})[part] = own
         if len(names) > limits.COLUMNS:
             raise too_many_columns(survey.name)
-    # In JSON, a null in the place of an object is no column beside that object's fields.
+    # In JSON, a null in place of an object is not a column beside that object's fields.
     nested = {parent for name in names for parent in parents(name)}
     for name in nested.intersection(names):
         found = [(surveys[part], own) for part, own in names[name].items()]
@@ -214,7 +178,7 @@ def _check_alike(
             )
 
 
-def _fitting(evidence: Evidence, kind: str) -> list[str]:
+def _fitting_readings(evidence: Evidence, kind: str) -> list[str]:
     fits = evidence.fits.items()
     return [name for name, fit in fits if READINGS[name].kind == kind and not fit.misses]
 
@@ -239,10 +203,10 @@ def _has_name_lists(name: str, seen: _Seen, request: Request, notes: list[str]) 
     return True
 
 
-def _padded(
+def _padded_type(
     name: str, seen: _Seen, rows: int, request: Request, notes: list[str]
 ) -> tuple[DType, tuple[int, ...]] | None:
-    """The type and shape of a column whose lists are to be padded."""
+    """Returns the type and shape of a column whose lists are to be padded, or else None."""
     evidence = [e for _, e in seen]
     shapes, longest = {shape for e in evidence for shape in e.shapes}, padding.longest(evidence)
     if like := (request.like or {}).get(name):
@@ -276,7 +240,8 @@ def _padded(
     return np.dtype(np.float32 if has_floats else np.float64), longest
 
 
-def _kind(name: str, seen: _Seen, request: Request, notes: list[str]) -> str:
+def _decide_kind(name: str, seen: _Seen, request: Request, notes: list[str]) -> str:
+    """Decides whether a column is read as "number", "date" or "text"."""
     shapes = {shape for _, evidence in seen for shape in evidence.shapes}
     is_odd = (() in shapes and len(shapes) > 1) or (None in shapes and seen[0][0].sparse)
     if request.by_rule and is_odd:
@@ -294,21 +259,24 @@ def _kind(name: str, seen: _Seen, request: Request, notes: list[str]) -> str:
     is_typed_text = any(evidence.typed_text for _, evidence in texts)
     for kind in ("number", "date"):
         hits = sum(fit.hits for _, evidence in texts for fit in evidence.fits.values())
-        if typed <= {kind == "date"} and all(_fitting(evidence, kind) for _, evidence in texts):
+        if typed <= {kind == "date"} and all(
+            _fitting_readings(evidence, kind) for _, evidence in texts
+        ):
             # A label of 0, 1 and "none" has three classes.
             blanks = name in label_columns(request.settings) and any(e.gaps for _, e in texts)
             if blanks or not (hits or typed or not texts):
                 return "text"
-            is_clock = all("clock" in _fitting(evidence, kind) for _, evidence in texts)
+            is_clock = all("clock" in _fitting_readings(evidence, kind) for _, evidence in texts)
             if kind == "number" and is_typed_text and not is_clock:
-                notes += _kept_as_text(name, texts, request)
+                notes += _notes_on_numbers_as_text(name, texts, request)
                 return "text"
             return kind
     for kind in ("date",) if is_typed_text else ("number", "date"):
         best = [(survey, _best_fit(evidence, kind)) for survey, evidence in texts]
         misses = sum(fit.misses for _, fit in best)
         total = sum(evidence.present for _, evidence in seen)
-        if 0 < misses <= max(total > 3, STRAY_SHARE * total) and is_needed(name, request):
+        most_strays = max(1 if total > 3 else 0, STRAY_SHARE * total)
+        if 0 < misses <= most_strays and is_needed(name, request):
             survey, fit = next(pair for pair in best if pair[1].misses)
             notes.append(
                 f"Column {name!r} is read as text, since {misses:,} of its {total:,} cells hold no "
@@ -317,12 +285,12 @@ def _kind(name: str, seen: _Seen, request: Request, notes: list[str]) -> str:
     return "text"
 
 
-def _kept_as_text(name: str, texts: _Seen, request: Request) -> Iterator[str]:
-    """A note on numbers that a typed file holds as text, unless they are plainly codes."""
-    fits = [evidence.fits[_fitting(evidence, "number")[0]] for _, evidence in texts]
+def _notes_on_numbers_as_text(name: str, texts: _Seen, request: Request) -> Iterator[str]:
+    """Yields a note on numbers that a typed file holds as text, unless they are clearly codes."""
+    fits = [evidence.fits[_fitting_readings(evidence, "number")[0]] for _, evidence in texts]
     is_label = name in label_columns(request.settings)
     are_classes = is_label and not any(fit.fractions for fit in fits)
-    are_truths = all("truth" in _fitting(evidence, "number") for _, evidence in texts)
+    are_truths = all("truth" in _fitting_readings(evidence, "number") for _, evidence in texts)
     are_codes = any(fit.first_padded or fit.first_long for fit in fits)
     if is_needed(name, request) and not (are_classes or are_truths or are_codes):
         yield (
@@ -340,7 +308,7 @@ def _number_or_code(
     request: Request,
     notes: list[str],
 ) -> str:
-    """Whole numbers are text where a number would lose some of their digits."""
+    """Returns "text" for whole numbers that would lose digits as numbers, and else "number"."""
     settings = request.settings
     is_target = name in label_columns(settings) and settings.task == "regression"
     fits = [(s, e.fits[r]) for (s, e), r in zip(seen, readings, strict=True) if r is not None]
@@ -370,8 +338,11 @@ def _best_fit(evidence: Evidence, kind: str) -> Fit:
     return min(fits, key=lambda fit: fit.misses)
 
 
-def _habits(survey: Survey) -> set[str]:
-    """The readings that some column of this part proves, by fitting where the rival does not."""
+def _proven_readings(survey: Survey) -> set[str]:
+    """Returns the readings that this part is known to use.
+
+    A reading is known if it fits some column of the part which its rival does not fit.
+    """
     return {
         one
         for evidence in survey.columns.values()
@@ -381,22 +352,25 @@ def _habits(survey: Survey) -> set[str]:
     }
 
 
-def _reading(
+def _choose_reading(
     name: str,
     kind: str,
     survey: Survey,
     evidence: Evidence,
-    habits: set[str],
+    proven: set[str],
     seen: _Seen,
     request: Request,
 ) -> str | None:
-    """How to read this part's text; None if it has none, and "" to leave an unused column text."""
+    """Chooses the reading for one part's text in this column.
+
+    Returns None if there is no text to parse, and "" if the whole column must stay text.
+    """
     if kind == "text" or not evidence.fits:
         return None
     if request.by_rule:
         rule = Rule(request.settings.decimal, request.settings.date_order)
         return rule.reading_for(kind, evidence) or ""
-    fits = _fitting(evidence, kind)
+    fits = _fitting_readings(evidence, kind)
     if not fits and not is_needed(name, request):
         return ""
     if not fits:
@@ -411,11 +385,11 @@ def _reading(
         return fits[0]
     if said := getattr(request.settings, option):
         return str(said)
-    if len(proven := habits.intersection(pair)) == 1:
-        return proven.pop()
+    if len(known := proven.intersection(pair)) == 1:
+        return known.pop()
     if option == "decimal" and "." in evidence.disputes[option] and not survey.semicolons:
         return "."
-    elsewhere = {found[0] for _, other in seen if len(found := _fitting(other, kind)) == 1}
+    elsewhere = {found[0] for _, other in seen if len(found := _fitting_readings(other, kind)) == 1}
     if len(elsewhere) == 1 and elsewhere <= set(pair):
         return elsewhere.pop()
     if not is_needed(name, request):
@@ -426,10 +400,10 @@ def _reading(
     )
 
 
-def _overruled(
+def _notes_on_overruled_options(
     name: str, seen: _Seen, readings: Sequence[str | None], request: Request
 ) -> Iterator[str]:
-    """A note for each part where some cells overrule the user on how the others are read."""
+    """Yields a note for each part where a cell rules out the user's `decimal` or `date_order`."""
     for (survey, evidence), reading in zip(seen, readings, strict=True):
         for option, pair in RIVALS.items():
             said = getattr(request.settings, option)
@@ -441,8 +415,11 @@ def _overruled(
                 )
 
 
-def _ambiguous(name: str, seen: _Seen, request: Request) -> Iterator[str]:
-    for survey, evidence in seen if is_needed(name, request) else ():
+def _notes_on_decimal_points(name: str, seen: _Seen, request: Request) -> Iterator[str]:
+    """Yields a note for each part whose semicolons suggest that a decimal point is misread."""
+    if not is_needed(name, request):
+        return
+    for survey, evidence in seen:
         if survey.semicolons and "decimal" in evidence.disputes and not request.settings.decimal:
             yield (
                 f"{survey.name}, {evidence.disputes['decimal']} in column {name!r} is read with a "
@@ -458,8 +435,11 @@ def _check_no_arrays_wanted(name: str, request: Request) -> None:
         )
 
 
-def _check_bytes_stay(name: str, dtype: DType, seen: _Seen) -> None:
-    """Only bytes are scaled on the way to a model, and one gap would turn them all into floats."""
+def _check_stays_uint8(name: str, dtype: DType, seen: _Seen) -> None:
+    """Raises InputError if private work would store a uint8 array as another type.
+
+    Only uint8 is scaled for a model, so one client's missing value would change everyone's inputs.
+    """
     if dtype != np.uint8 and any(np.dtype(np.uint8) in e.dtypes for _, e in seen):
         raise InputError(
             f"Column {name!r} holds bytes, but some rows have gaps or other numbers. In private "
@@ -481,10 +461,13 @@ def _dtype(seen: _Seen, readings: Sequence[str | None], rows: int) -> DType:
     return _FLOAT if dtype.kind != "f" and _has_gaps(seen, rows) else dtype
 
 
-def _conform(
+def _type_and_shape(
     name: str, dtype: DType, seen: _Seen, rows: int, request: Request
 ) -> tuple[DType, tuple[int, ...]]:
-    """The column's one shape, and the other store's type wherever that loses nothing."""
+    """Returns the column's type and shape, and raises InputError if its rows differ in shape.
+
+    If the data must match another store, that store's type is used wherever it loses nothing.
+    """
     places = {
         shape: f"{survey.name}, {place}"
         for survey, evidence in reversed(seen)
@@ -526,9 +509,13 @@ def _conform(
                 "type in training. Mend the number, or make it NaN."
             )
         return like.dtype, like.shape
-    if like.dtype.kind != "f" and not _has_gaps(seen, rows) and _fits(like.dtype, dtype, seen):
+    if (
+        like.dtype.kind != "f"
+        and not _has_gaps(seen, rows)
+        and _holds_all_values(like.dtype, dtype, seen)
+    ):
         return like.dtype, like.shape
-    if shape and np.uint8 in (dtype, like.dtype):  # these alone are scaled on the way to a model
+    if shape and np.uint8 in (dtype, like.dtype):  # only uint8 is scaled for a model
         raise InputError(
             f"Column {name!r} holds {dtype} ({places[shape]}), and in {request.like_name} "
             f"{like.dtype}. Give it the same type and scale."
@@ -536,7 +523,7 @@ def _conform(
     return dtype, like.shape
 
 
-def _fits(target: DType, dtype: DType, seen: _Seen) -> bool:
+def _holds_all_values(target: DType, dtype: DType, seen: _Seen) -> bool:
     if np.can_cast(dtype, target):
         return True
     low, high = (0, 1) if target.kind == "b" else (np.iinfo(target).min, np.iinfo(target).max)

@@ -1,4 +1,4 @@
-"""Writing one shard of a store, with its index and its keys."""
+"""Writes one shard of a store, with its index and its keys."""
 
 import hashlib
 import math
@@ -20,16 +20,18 @@ from beamfed.records import files, tfrecord
 from beamfed.records.tensors import STRING, Array
 
 RECORD_BYTES = 8 * 2**20  # a larger client takes several records
-_BYTES_IN_MEMORY = 96 * 2**20  # of a shard that waits for its name
+_BYTES_IN_MEMORY = 96 * 2**20  # of a shard, which is buffered until its digest gives it a name
 Values = Mapping[str, Array | pa.Array]  # numbers in NumPy arrays, and text in Arrow's
 
 
 def write_shard(
     folder: str, name: str, columns: Mapping[str, Column], values: Values, clients: pa.Array
 ) -> pb.Shard:
-    """`clients` has each row's client: text, kept in order of appearance, or numbers, sorted.
+    """Writes these rows as a shard, and returns its entry for the manifest.
 
-    The shard is called `name` and a digest of its content, so it replaces no other shard.
+    `clients` has each row's client. Clients with text ids are stored in order of appearance, and
+    numbered clients in ascending order. The shard's name is `name` plus a digest of its content, so
+    it never replaces a different shard.
     """
     if pa.types.is_integer(clients.type):
         numbers, owners = np.unique(clients.to_numpy(), return_inverse=True)
@@ -79,7 +81,7 @@ def too_large(who: str) -> InputError:
 
 
 def _row_offsets(columns: Mapping[str, Column], values: Values, order: Array) -> Array:
-    """The bytes that come before each row, and then the total."""
+    """Returns the number of bytes before each row, followed by the total."""
     widths = np.zeros(len(order), np.int64)
     for name, column in columns.items():
         if column.dtype == STRING:
@@ -113,7 +115,7 @@ def _frames(
     offsets: Array,
     ids: Sequence[str],
 ) -> Iterator[list[bytes]]:
-    """Framed records, a few megabytes at a time, so that the rows are never copied whole."""
+    """Yields framed records a few megabytes at a time, so that the rows are never copied whole."""
     most = max(1, 2**18 // max(1, len(columns)))
     first, record_offsets = 0, offsets[bounds]
     while first < len(ids):
@@ -129,11 +131,11 @@ def _frames(
 
 
 def _encode(column: Column, values: Array | pa.Array, rows: Array, cuts: Array) -> list[bytes]:
-    """One column's bytes for each record. `cuts` are the records' bounds within `rows`."""
+    """Returns one column's bytes for each record. `cuts` are the records' bounds within `rows`."""
     if column.dtype != STRING:
         taken = values[rows]
         if column.dtype.kind == "f":
-            taken[np.isnan(taken)] = np.nan  # one of its many bit patterns
+            taken[np.isnan(taken)] = np.nan  # NaN has many bit patterns, and a store uses only one
         return _slices(taken.tobytes(), cuts * (taken.nbytes // len(rows)))
     text: pa.Array = values.take(rows)
     lengths = pc.binary_length(text).to_numpy()

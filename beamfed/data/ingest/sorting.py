@@ -1,4 +1,4 @@
-"""An order for rows that came in none, and for their columns."""
+"""Sorts rows that arrived in no particular order, and their columns."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from beamfed.records.tensors import Array
 
 
 def by_name(name: str) -> tuple[list[str | int], str]:
-    """The key that orders columns, with `x2` before `x10`."""
+    """Returns a sort key for a column's name that puts `x2` before `x10`."""
     words = re.split(r"(\d{1,18})", name)
     return [int(word) if at % 2 else word for at, word in enumerate(words)], name
 
@@ -20,7 +20,10 @@ def by_name(name: str) -> tuple[list[str | int], str]:
 def sorted_order(
     clients: pa.Array, values: dict[str, Array | pa.Array], order_by: Sequence[str]
 ) -> Array:
-    """By client, then by `order_by`, then by each other column. Missing values come last."""
+    """Returns the order that sorts rows by client, then `order_by`, then each other column.
+
+    Missing values come last.
+    """
     keys = [clients, *(_key(values[name]) for name in dict.fromkeys([*order_by, *values]))]
     names = list(map(str, range(len(keys))))
     batch = pa.record_batch(keys, names)

@@ -1,4 +1,4 @@
-"""What can be told of a source without reading it."""
+"""The facts about a source that can be found without reading it. See `marks.py`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,7 +16,10 @@ def quick_facts(parts: Sequence[Part]) -> list[dict[Kind, Fact]]:
 
 
 def stamps_of_files(part: Part) -> list[Fact]:
-    """A store remembers each picture or clip, since a folder that grows falls into other parts."""
+    """Returns the stamp of each picture or clip in a part. Other parts have none.
+
+    A store remembers these files one by one, since a folder that grows is cut into different parts.
+    """
     return [Fact("stamp", stamp) for stamp in part.stamps()] if isinstance(part, Files) else []
 
 
@@ -25,7 +28,8 @@ def _facts(part: Part) -> list[Fact]:
         return [place_of(part.store.path, names_client=False)]
     if not isinstance(part, File):
         return []
-    # What its path says of its rows depends on which other files are given with it.
+    # The client and constants that a path implies depend on which other files are given with it, so
+    # the stamp leaves them out.
     stamp = dataclasses.replace(part, client=None, constants=()).stamp()
     place = place_of(part.path, names_client=part.client is not None)
     return [Fact("stamp", stamp), Fact("size", str(part.size)), place]

@@ -1,4 +1,4 @@
-"""From what the user calls their data to the parts that workers read."""
+"""Turns what the user gave as data into the parts that workers read."""
 
 import dataclasses
 import functools
@@ -50,7 +50,7 @@ class File:
                 raise InputError(f"{self.name} changed while it was read. Try again.")
 
     def _completed(self, blocks: Iterator[Rows]) -> Iterator[Rows]:
-        """With what the file's path says of its rows."""
+        """Adds the client and the constant columns that the file's path implies."""
         for rows in blocks:
             count = len(rows.places)
             added = {n: pa.repeat(v, count) for n, v in self.constants if n not in rows.columns}
@@ -94,7 +94,7 @@ class InMemory:
             dict(zip(self.table.column_names, self.table.columns, strict=True))
         ):
             digest.update(repr((name, str(values.type))).encode())
-            # The copy has no bytes but those of its own rows.
+            # A slice shares its buffers with other rows. The copy holds only its own.
             copy = values.take(np.arange(len(values)))
             digest.update(pa.record_batch([copy], [name]).serialize())
         return digest.hexdigest()
@@ -105,7 +105,7 @@ class InMemory:
 
 @dataclass(frozen=True)
 class StoredClients:
-    """A run of a store's clients, as the source of another store or of predictions."""
+    """A range of a store's clients, as a source for another store or for predictions."""
 
     store: Store
     start: int
@@ -183,7 +183,7 @@ def _column(name: object, values: Any) -> pa.Array:
 
 
 def of_paths(patterns: Sequence[str], client_per_file: bool) -> list[File]:
-    """Files in the order given; those of a folder or a glob are sorted by name."""
+    """Returns the files in the order given. Those of one folder or glob are sorted by name."""
     found = {
         file.path: File(file.path, file.name, file.size, constants=file.constants)
         for pattern in patterns

@@ -1,4 +1,4 @@
-"""Dealing rows out to simulated clients. Each row goes to one client, and no client is empty."""
+"""Deals rows out to simulated clients. Each row goes to one client, and no client is empty."""
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def check(settings: Settings, rows: int, clients: int) -> None:
 
 
 def assign(labels: Array, settings: Settings, clients: int) -> Array:
-    """The client of each row. Labels are numbers, of which only the order matters."""
+    """Returns the client of each row. Labels are numbers, and only their order matters."""
     random = np.random.default_rng([settings.seed, clients])
     rows = len(labels)
     by_label = random.permutation(rows)
@@ -55,7 +55,7 @@ def _class_sizes(labels: Array, task: str | None) -> Array:
 
 
 def _dirichlet(sizes: Array, clients: int, alpha: float, random: np.random.Generator) -> Array:
-    """Each class is shared out in proportions drawn from Dirichlet(alpha), so none runs out."""
+    """Shares out each class among the clients, in proportions drawn from Dirichlet(alpha)."""
     shares = (random.dirichlet(np.full(clients, alpha)) for _ in sizes)
     return np.concatenate(
         [random.choice(clients, size, p=share) for size, share in zip(sizes, shares, strict=True)]

@@ -1,4 +1,4 @@
-"""The Beam transform that builds every store. Importing this imports Beam.
+"""The Beam transform that builds every store. This module imports Beam.
 
 The functions that Beam calls have no annotations, since it would build coders from them.
 """
@@ -16,10 +16,14 @@ _MESSAGE = beam.typehints.Tuple[beam.typehints.Tuple[str, str, str, int, int], A
 
 
 class BuildStore(beam.PTransform):
-    """`begin` turns an element into the first messages. The shape needs no data.
+    """Builds a store by a fixed chain of stages, so it can be constructed before the data exists.
 
-    If it sends one to Done, the output is that message's result, once the store is complete and is
-    the ordered one. A driver that knows the data names the stages that would be `idle`.
+    Args:
+      begin: Turns an input element into the first messages. If it sends one to the stage Done, the
+        transform emits that message's result, once the store is complete and matches the order.
+      errors: The context manager that reports errors from workers.
+      shown: What a runner's page shows about the transform.
+      idle: The stages to leave out. A driver that knows the data names those with nothing to do.
     """
 
     def __init__(

@@ -1,8 +1,8 @@
-"""Rows in no order, as scratch files that depend on nothing but which rows there are.
+"""Writes unordered rows to scratch files that depend only on which rows there are.
 
-Rows are dealt into buckets by a hash of their content, and a bucket is sorted and written as one
-file. Small buckets are first joined with their neighbours, so few rows make few files. The types
-of the columns are then guessed from the same blocks, whatever the order and bundling of the rows.
+Rows are dealt into buckets by a hash of their content, and each bucket is sorted and written as one
+file. Small buckets are first joined with their neighbours, so that few rows make few files. The
+columns' types are then guessed from the same blocks, whatever the order and bundling of the rows.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ SMALL_BYTES = 2**20
 
 
 class Staged(NamedTuple):
-    digest: str  # which names the file too
+    digest: str  # of the file's lines; it is also the file's name
     size: int
 
 
@@ -39,7 +39,11 @@ def bucket_of(line: bytes) -> int:
 
 
 def settled(staging: Attempt, contents: Iterable[Content], is_last: bool) -> Iterator[Content]:
-    """A bucket's files, and its other lines: as one more file, unless they are few and can wait."""
+    """Yields a bucket's files, and writes its loose lines as one more file.
+
+    If the lines are few and this is not the last step, they are yielded as they are, to be joined
+    with those of neighbouring buckets.
+    """
     lines, size = list[bytes](), 0
     for content in contents:
         if isinstance(content, Staged):
@@ -58,7 +62,7 @@ def _written(staging: Attempt, lines: list[bytes], size: int) -> Staged:
     digest = hashlib.sha256()
     for block in _blocks(lines):
         digest.update(block + b"\n")
-    if not is_store(staging.folder):  # or else the digest is enough to compare the rows with it
+    if not is_store(staging.folder):  # to compare the rows with a store, the digest is enough
         attempts.claim(staging.folder)
         tfrecord.write_records(staging.scratch(digest.hexdigest()), _blocks(lines))
     return Staged(digest.hexdigest(), size)
@@ -75,7 +79,7 @@ def _blocks(lines: Sequence[bytes]) -> Iterator[bytes]:
 
 @dataclass(frozen=True)
 class StagedRows:
-    """All of the rows, as one part."""
+    """All of the staged rows, as one part."""
 
     staging: Attempt
     files: Sequence[Staged]  # sorted

@@ -1,13 +1,14 @@
-"""The steps of partitioning. Rows pass between them in files; Beam shuffles only their names.
+"""The steps of partitioning. Rows pass between them in files, and Beam shuffles only file names.
 
     divide   a large part -> spans of it, for several workers
-    collect  a few parts -> chunks of tidy rows, and a survey of each part
+    collect  a few parts -> chunks of tidy rows, and a survey of each part (see `survey.py`)
     decide   all surveys -> the columns' types, the number of shards, simulated clients
     scatter  a chunk     -> its typed rows, in pieces that `pieces.py` takes to their shards
     gather   the pieces  -> a shard
     commit   all shards  -> the manifest
 
-What a step writes depends on its input alone and appears whole, so any step may be repeated.
+What a step writes depends only on its input, and is written atomically, so any step may be
+repeated.
 """
 
 import itertools
@@ -23,7 +24,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beamfed.data import limits, marks, origin
-from beamfed.data.ingest import attempts, joining, pieces, schema, shards, sorting, splits, summary
+from beamfed.data.ingest import (
+    attempts,
+    converting,
+    joining,
+    pieces,
+    schema,
+    shards,
+    sorting,
+    splits,
+    summary,
+)
 from beamfed.data.ingest.attempts import Attempt
 from beamfed.data.ingest.pieces import Piece, Route, join, pack, unpack
 from beamfed.data.ingest.source_facts import quick_facts, stamps_of_files
@@ -40,29 +51,32 @@ from beamfed.records.tensors import STRING, Array
 
 CHUNK_BYTES = 32 * 2**20
 SHARD_BYTES = 64 * 2**20
-BLOCK_ROWS = 1000  # in each client of test data that names none
+BLOCK_ROWS = 1000  # the rows in each made-up client, for test data that names no clients
 _INCOMPLETE = "The runner repeated only a part of the job, and lost rows. Run it again."
 
 
 @dataclass(frozen=True)
 class Work:
-    """What the steps know until they have decided. The later ones read the draft manifest."""
+    """What the steps up to `decide` need to know. Later steps read the draft manifest instead."""
 
     attempt: Attempt
     request: Request
     stamp: str  # of the sources, taken before they were read
     public: bool
     parts: int
-    relays: int  # how many the pipeline has
+    relays: int  # how many relay stages the pipeline has
 
 
 class Chunk(NamedTuple):
     name: str
-    blocks: list[tuple[int, int]]  # the part and the rows of each
+    blocks: list[tuple[int, int]]  # each block's part, and its number of rows
 
 
 class Collect(NamedTuple):
-    """Some whole parts, or a share of one. Its last share has no span, and takes the digest."""
+    """A task for `collect`: some whole parts, or one share of a divided part.
+
+    The last share of a divided part has no span. Its job is to compute the part's digest.
+    """
 
     work: Work
     first: int  # the number of its first part
@@ -117,7 +131,8 @@ def divide(task: Collect) -> list[Collect]:
 def collect(task: Collect) -> Collected:
     request = task.work.request
     surveys = [Survey(part.name) for part in task.parts]
-    # These come first, so that a file that grows meanwhile is not recorded as wholly read.
+    # We take the digests before reading, so that a file which grows meanwhile is not recorded as
+    # wholly read.
     whole = [] if task.span else task.parts
     facts = [fact for own in quick_facts(whole) for fact in own.values()]
     digests = ["" if isinstance(part, folders.Files) else part.digest() for part in whole]
@@ -136,7 +151,7 @@ def collect(task: Collect) -> Collected:
         payloads = _fill(chunks[-1], itertools.chain([opening], blocks))
         tfrecord.write_records(task.work.attempt.scratch(f"{chunks[-1].name}.tidy"), payloads)
     for number, part in enumerate(whole):
-        if isinstance(part, folders.Files):  # whose files are digested as they are read
+        if isinstance(part, folders.Files):  # these files were digested as they were read
             digests[number] = folders.joined(part.read_digests)
             facts += [marks.Fact("content", digest) for digest in part.read_digests]
         else:
@@ -223,7 +238,7 @@ def _surveys_of_parts(collected: Sequence[Collected]) -> Iterator[Survey]:
 
 
 def check(surveys: Sequence[Survey], request: Request) -> None:
-    """Refuses data that has no usable rows, or lacks a column that the request names."""
+    """Raises InputError if the data has no usable rows, or lacks a column that is asked for."""
     rows = sum(survey.rows for survey in surveys)
     skipped = sum((survey.skipped for survey in surveys), Counter[str]())
     names = list(dict.fromkeys(name for survey in surveys for name in survey.columns))
@@ -243,11 +258,14 @@ def check(surveys: Sequence[Survey], request: Request) -> None:
         raise InputError(f"{where} has no usable rows: {causes}. Check `client` and `label`.")
     nameless = [survey.name for survey in surveys if survey.rows and not survey.names_clients]
     if whole.names_clients and nameless and not request.settings.split_into:
-        raise InputError(f"{nameless[0]} names no clients, and other files do. Give them apart.")
+        raise InputError(
+            f"{nameless[0]} names no clients, and other files do. "
+            "Load the two kinds of file separately."
+        )
 
 
 def _labels(work: Work, tasks: list[Scatter], columns: Mapping[str, Column], rows: int) -> Array:
-    """A number for each row, in the order of its first label."""
+    """Returns a number for each row that sorts as the row's first label does."""
     settings = work.request.settings
     column = next((columns[name] for name in label_columns(settings)), None)
     if column is None or (settings.scheme == "iid" and column.shape):
@@ -331,4 +349,4 @@ def _typed_blocks(
     payloads = tfrecord.read_records(attempt.scratch(f"{task.chunk.name}.tidy"))
     for (part, count), payload in zip(task.chunk.blocks, payloads, strict=True):
         clients, found = unpack(payload)
-        yield clients, schema.convert(found, count, columns, task.recipes[part])
+        yield clients, converting.convert(found, count, columns, task.recipes[part])

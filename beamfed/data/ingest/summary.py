@@ -1,4 +1,4 @@
-"""Statistics of a column. Each shard has its own, and they are merged in the shards' order."""
+"""The statistics of a column. They are computed for each shard, and merged in the shards' order."""
 
 import math
 from collections import Counter
@@ -33,7 +33,10 @@ def summarize(column: Column, values: Array | pa.Array) -> ColumnSummary:
 
 
 def merge(column: Column, parts: Sequence[tuple[int, ColumnSummary]]) -> ColumnSummary:
-    """Each part is a number of values, missing ones included, and their summary."""
+    """Merges summaries.
+
+    Each part is a count of values, including missing ones, and their summary.
+    """
     total = ColumnSummary(last_axis=axis_summary.merge(part.last_axis for _, part in parts))
     total.as_written, total.many_values = column.summary.as_written, bool(column.shape)
     total.padded, total.name_lists = column.summary.padded, column.summary.name_lists
@@ -68,11 +71,16 @@ def merge(column: Column, parts: Sequence[tuple[int, ColumnSummary]]) -> ColumnS
 def grown(
     column: Column, old: tuple[int, ColumnSummary], new: tuple[int, ColumnSummary]
 ) -> ColumnSummary:
-    """`merge` for a store and an append to it, which may be one of hundreds of small ones."""
+    """Merges a store's summary with that of an append.
+
+    A store may get hundreds of small appends, so this keeps a finer sketch of the distribution than
+    the quantiles that `merge` uses.
+    """
     filled = [(size - part.missing, part) for size, part in (old, new) if size > part.missing]
     total = merge(column, [old, new])
     del total.quantiles[:]
-    # A store of release 1 lacks these two, and the new rows alone would mislead.
+    # A store of release 1 has no `last_axis` or `quantiles`, and those of the new rows alone would
+    # mislead.
     if not all(part.last_axis.counts for _, part in filled):
         total.ClearField("last_axis")
     if not filled or not all(part.quantiles for _, part in filled):
@@ -90,7 +98,7 @@ def grown(
 
 
 def _sketch_of(summary: ColumnSummary) -> tuple[Array, Array]:
-    """Values that stand for the column, and their shares."""
+    """Returns values that represent the column's distribution, and the share of each."""
     if summary.values:
         counts = np.array(summary.counts)
         return np.array(list(map(float, summary.values))), counts / counts.sum()
@@ -102,7 +110,10 @@ def _sketch_of(summary: ColumnSummary) -> tuple[Array, Array]:
 
 
 def _thinned(values: Array, shares: Array) -> tuple[Array, Array]:
-    """The values at evenly spaced ranks, as means, so that a small share still moves them."""
+    """Reduces a sketch to groups of equal share.
+
+    Each is a mean, so a small append still moves it.
+    """
     order = np.argsort(values)
     values, shares = values[order], shares[order]
     ranks = np.cumsum(shares) - shares / 2
@@ -112,7 +123,7 @@ def _thinned(values: Array, shares: Array) -> tuple[Array, Array]:
 
 
 def _merged_quantiles(shares: Sequence[tuple[float, ColumnSummary]]) -> Sequence[float]:
-    """Each part's quantiles stand for its values."""
+    """Approximates the merged quantiles, by treating each part's quantiles as its values."""
     if len(shares) == 1 or not all(part.quantiles for _, part in shares):
         return shares[0][1].quantiles
     points = np.concatenate([part.quantiles for _, part in shares])
@@ -150,7 +161,7 @@ def _spell(number: float) -> str:
 
 
 def _of_name_lists(values: pa.Array) -> ColumnSummary:
-    """It counts the names, and `mean_words` is their number in a row."""
+    """Counts each name. `mean_words` is the mean number of names in a row."""
     names = name_lists.unpacked(values).flatten()
     summary = _of_text(names)
     summary.missing = pc.equal(values, "").true_count

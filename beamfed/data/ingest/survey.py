@@ -1,4 +1,8 @@
-"""The first pass over a part: its rows are tidied, and what each column could be is noted."""
+"""The first pass over a part, which tidies its rows and records what each column could be.
+
+Tidy rows have flat columns under the user's spelling of their names, with the client ids set apart.
+Their text is not parsed yet. The record of the pass is a `Survey`.
+"""
 
 import dataclasses
 import itertools
@@ -28,18 +32,20 @@ from beamfed.data.settings import (
 from beamfed.errors import InputError
 from beamfed.records.tensors import STRING
 
-_MOST_GUESSED_CLASSES = 20  # of a table's label; more whole numbers are taken for amounts
+_MOST_GUESSED_CLASSES = 20  # a label with more distinct whole numbers is guessed to be an amount
 
 
 @dataclass
 class Survey:
+    """What the first pass found in one part."""
+
     name: str
     rows: int = 0
     client_bytes: int = 0
     names_clients: bool = False
     sparse: bool = False
     semicolons: bool = False
-    has_client_column: bool = False  # or all of them, if there are several
+    has_client_column: bool = False  # the part has every column that `client` names
     joins_ids: bool = False
     columns: dict[str, Evidence] = field(default_factory=dict)
     # Names that are known but not stored: unused binary columns, and excluded nested ones.
@@ -47,14 +53,16 @@ class Survey:
     word_lists: set[str] = field(default_factory=set)  # columns whose lists were joined as text
     name_lists: set[str] = field(default_factory=set)  # labels with a set of names in a row
     skipped: Counter[str] = field(default_factory=Counter)
-    first_skips: dict[str, str] = field(default_factory=dict)  # the note on each of those causes
+    # For each cause, a note on its first row.
+    first_skips: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     decoded: dict[str, Seen] = field(default_factory=dict)  # the columns of pictures or sound
-    preparations: dict[str, str] = field(default_factory=dict)  # of those that a store had decoded
+    # Of the columns that a source store had already decoded.
+    preparations: dict[str, str] = field(default_factory=dict)
 
 
 def wanted_kind(name: str, request: Request) -> str | None:
-    """`number`, `date` or `text`, if the other store or the user has decided."""
+    """Returns `number`, `date` or `text`, if the user or the store to match has decided it."""
     if column := (request.like or {}).get(name):
         return "text" if column.dtype == STRING else "date" if column.is_date else "number"
     kind = request.settings.columns.get(name)
@@ -101,7 +109,7 @@ def surveyed_blocks(
 
 
 def check_start(part: Part, request: Request) -> None:
-    """Raises what `surveyed` would raise for the part's first block."""
+    """Raises any error that `surveyed` would raise for the part's first block."""
     survey = Survey(part.name)
     blocks = media.decoded(part.read(request), request, survey.name, survey.decoded)
     for raw in itertools.islice(blocks, 1):
@@ -116,7 +124,7 @@ def too_many_columns(where: str) -> InputError:
 
 
 def _tidy(raw: Rows, request: Request, survey: Survey) -> Rows:
-    """Columns under the user's spelling of their names, with the client ids set apart."""
+    """Gives the columns the user's spelling of their names, and sets the client ids apart."""
     settings = request.settings
     flat = dict(arrays.flatten(raw.columns))
     if len(flat) > limits.COLUMNS:
@@ -216,7 +224,7 @@ def _as_names(values: pa.Array, name: str, is_untyped: bool) -> pa.Array:
 
 
 def _one_label(lists: pa.Array, name: str, raw: Rows, request: Request, survey: Survey) -> pa.Array:
-    """A label of lists as a model needs it."""
+    """Converts a label of lists to the form that a model needs."""
     settings, like = request.settings, (request.like or {}).get(name)
     kind = settings.columns.get(name)
     is_multi_hot = like and like.shape and like.dtype in (np.bool_, np.float32)
@@ -225,7 +233,7 @@ def _one_label(lists: pa.Array, name: str, raw: Rows, request: Request, survey: 
         return lists
     try:
         if not arrays.is_number(arrays.leaf_type(lists.type)):
-            labels.check_single(lists)  # or else ["a", "b"] and ["b", "a"] would be two classes
+            labels.check_single(lists)  # otherwise ["a", "b"] and ["b", "a"] would be two classes
             return lists
         if not isinstance(settings, ForModel):
             return lists
@@ -257,7 +265,7 @@ def _one_label(lists: pa.Array, name: str, raw: Rows, request: Request, survey: 
 def _take_clients(
     columns: dict[str, pa.Array], raw: Rows, request: Request, survey: Survey
 ) -> pa.Array | None:
-    """Each row's client id. The columns that make it up are taken out of `columns`."""
+    """Returns each row's client id, and removes the columns that make it up from `columns`."""
     naming = client_columns(request.settings.client)
     found = [name for name in naming if name in columns]
     if found and len(found) == len(naming):
@@ -270,7 +278,7 @@ def _take_clients(
 
 
 def covering(request: Request, columns: Collection[str]) -> Request:
-    """The request, with the fields of the nested columns that it names."""
+    """Returns the request with each nested column that it names replaced by its fields."""
     return dataclasses.replace(request, settings=covering_fields(request.settings, columns))
 
 
@@ -281,7 +289,7 @@ def is_needed(name: str, request: Request) -> bool:
 
 
 def check_names(survey: Survey, names: list[str], request: Request) -> None:
-    """Refuses settings that name a column which is not among `names`."""
+    """Raises InputError if the settings name a column that is not among `names`."""
     settings = covering_fields(request.settings, names)
     needed = [*label_columns(settings), *(settings.features or ()), *(request.order_by or ())]
     if not request.is_test:
@@ -332,9 +340,9 @@ def _complete_rows(rows: Rows, request: Request, survey: Survey) -> Rows:
 
 
 def _kinds_to_try(name: str, request: Request, survey: Survey) -> list[str]:
-    """What the column's text may stand for: a `number`, a `date` or a `clock`'s time of day."""
+    """Returns what the column's text may be parsed as: `number`, `date` or `clock` (a time)."""
     if kind := wanted_kind(name, request):
         return [kind, "clock"] if kind == "number" else [kind]
     kinds = [] if name in survey.word_lists else ["number"]
-    # Classes keep their names.
+    # A label is not parsed as a date or a time, so that its classes keep their names.
     return kinds if name in label_columns(request.settings) else [*kinds, "date", "clock"]

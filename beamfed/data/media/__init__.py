@@ -1,1 +1,1 @@
-"""Pictures and sound: finding their files, and decoding them into arrays."""
+"""Finds files of pictures and sound, and decodes them into arrays."""

@@ -1,4 +1,4 @@
-"""Sound files as log-mel spectrograms of one length."""
+"""Decodes sound files into log-mel spectrograms of one length."""
 
 import functools
 import io
@@ -25,19 +25,19 @@ _LONGEST_GUESS = 10 * _FRAMES_A_SECOND
 _MOST_SAMPLES = 2**26  # read from one file, over all its channels
 # libsndfile reads what is left of a file that was cut short, and says so only in its log.
 _CLAIMED_LENGTH = re.compile(r"^ *(?:data|SSND) : (\d+) \(should be (\d+)\)", re.M)
-_OPEN_ENDED = 0x7F000000  # A recorder that cannot go back to the header claims more than this.
+_OPEN_ENDED = 0x7F000000  # a recorder that cannot go back to the header claims over this length
 
 
 @dataclass(frozen=True)
 class Clips:
-    """The decoder of a column. `like` is how the earlier data was prepared, if there is any."""
+    """Decodes a column of sound. `like` is how the earlier data was prepared, if there is any."""
 
     settings: Settings
     like: Sound | None
 
     @property
     def _frames(self) -> int:
-        """The column's length, or 0 if the files are to show it."""
+        """The column's length in frames, or 0 if it is to be chosen from the files."""
         declared = round((self.settings.clip_seconds or 0) * _FRAMES_A_SECOND)
         return self.like.frames if self.like else declared
 
@@ -46,16 +46,16 @@ class Clips:
         return _START.match(content) is not None
 
     def decode(self, content: bytes, where: str, seen: Seen) -> Array:
-        """[frames, bands, 1]"""
-        # Resampling sees all that is read. So that a clip gives the same values once the length
-        # is settled, no less is read then.
+        """Returns the clip's spectrogram, of shape [frames, bands, 1]."""
+        # Resampling depends on all the samples that are read. So we read as much when the length is
+        # known as when it is not, and a clip gives the same values in both cases.
         most = max(self._frames, _LONGEST_GUESS) / _FRAMES_A_SECOND + 0.1
         samples, rate, seconds = _read(content, most)
         seen.note("lengths", math.ceil(max(round(seconds * SAMPLE_RATE), 1) / HOP), where)
         return log_mel(_resampled(samples, rate))[: self._frames or _LONGEST_GUESS, :, None]
 
     def settle(self, seen: Seen) -> tuple[Sound, list[str]]:
-        """The preparation that suits all of the column's files, and notes for the user."""
+        """Returns the preparation that suits all of the column's files, and notes for the user."""
         lengths, like = seen.facts.get("lengths", {}), self.like
         frames = self._frames or _fitting_length(lengths)
         guessed = not self._frames and len(lengths) > 1
@@ -74,27 +74,31 @@ class Clips:
         """Writes what `decode` gave into a row of the column, which holds zeros."""
         kept = spectrogram[: len(row), :, 0]
         levels = np.maximum(1 + (kept - max(kept.max(), math.log10(FLOOR) + DECADES)) / DECADES, 0)
-        # A recurrent model predicts from its last state, and a dense one gains from aligned clips.
+        # Clips are aligned at their ends: a recurrent model predicts from its last state, and a
+        # dense model gains from any alignment.
         heard = levels[: np.flatnonzero(levels.any(1)).max(initial=-1) + 1]
         row[len(row) - len(heard) :] = heard
 
 
 def _fitting_length(lengths: Mapping[int, Files]) -> int:
-    """A few long clips must not fill all the others with silence."""
+    """Chooses a length that most clips fit, so that a few long ones do not pad all the others."""
     counts = [files.count for files in lengths.values()]
     usual = np.quantile(list(lengths), 0.9, weights=counts, method="inverted_cdf")
     return min(max(lengths), int(1.5 * usual), _LONGEST_GUESS)
 
 
 class _Bytes(io.BytesIO):
-    """A damaged header can make libsndfile seek before the start, which would print a traceback."""
+    """A stream that never seeks to a negative offset.
+
+    A damaged header can make libsndfile try that, which would print a traceback.
+    """
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
         return super().seek(max(offset, 0) if whence == io.SEEK_SET else offset, whence)
 
 
 def _read(content: bytes, most_seconds: float) -> tuple[Array, int, float]:
-    """The start of the clip in one channel, its sample rate, and the whole clip's seconds."""
+    """Returns the clip's start in one channel, its sample rate, and its full length in seconds."""
     soundfile = import_extra("soundfile", "audio")
     try:
         file = soundfile.SoundFile(_Bytes(content))
@@ -121,7 +125,7 @@ def _read(content: bytes, most_seconds: float) -> tuple[Array, int, float]:
 
 
 def _resampled(samples: Array, rate: int) -> Array:
-    """Cutting or extending the spectrum lets no higher tone fold back into the bands."""
+    """Resamples by cutting or extending the spectrum, which avoids aliasing."""
     if rate == SAMPLE_RATE:
         return samples
     count = max(round(len(samples) * SAMPLE_RATE / rate), 1)
@@ -130,7 +134,7 @@ def _resampled(samples: Array, rate: int) -> Array:
 
 
 def log_mel(samples: Array) -> Array:
-    """The logarithm of each band's power, [frames, bands], as `Sound.steps` words it."""
+    """Returns the log power of each band, [frames, bands], as `Sound.steps` describes."""
     extended = np.pad(samples, (0, WINDOW - 1))
     frames = np.lib.stride_tricks.sliding_window_view(extended, WINDOW)[::HOP]
     power = np.abs(np.fft.rfft(frames * np.hanning(WINDOW + 1)[:-1])) ** 2

@@ -1,8 +1,9 @@
-"""Columns of encoded pictures or sound, on their way into a store.
+"""Decodes columns of encoded pictures or sound while a store is built.
 
-A column is the bytes of files, alone or as Hugging Face's struct of `bytes` and `path`. A folder
-gives the same struct. The first pass decodes each cell and packs it with its shape. Once all parts
-are seen, the column gets one shape, and the cells are unpacked into it.
+Such a column holds the bytes of files, alone or in Hugging Face's struct of `bytes` and `path`. A
+folder of files gives the same struct. The first pass decodes each cell, and packs its values with
+its shape into bytes. Once all parts have been seen, the column gets one shape, and the cells are
+unpacked into that shape.
 """
 
 import dataclasses
@@ -25,11 +26,11 @@ from beamfed.errors import InputError
 from beamfed.protos.store_pb2 import ColumnSummary
 from beamfed.records.tensors import Array
 
-PACKED = "packed"  # how a recipe reads such a column
+PACKED = "packed"  # the reading that a recipe has for such a column
 _DECODERS: dict[str, Any] = {Picture.kind: Pictures, Sound.kind: Clips}
 _OPTIONS = {"resize": Picture.kind, "channels": Picture.kind, "clip_seconds": Sound.kind}
 _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
-_CELLS_TRIED = 8  # to tell what a column holds, when its first cells may be damaged
+_CELLS_TRIED = 8  # to tell what a column holds, since its first cells may be damaged
 _MOST_FAILURES = 10
 _SHAPE_BYTES = 12
 
@@ -37,7 +38,10 @@ _SHAPE_BYTES = 12
 def decoded(
     blocks: Iterable[Rows], request: Request, part: str, found: dict[str, Seen]
 ) -> Iterator[Rows]:
-    """The blocks with their encoded columns packed, cut so that none grows large by it."""
+    """Yields the blocks with their pictures and sound decoded and packed.
+
+    Decoding makes cells larger, so a block may be cut into several.
+    """
     for rows in blocks:
         sources = _encoded_columns(rows, request, found)
         if not sources:
@@ -52,7 +56,8 @@ def decoded(
         ]
         start = 0
         for piece in _pieces(zip(*cells, strict=True)):
-            own = slice(start, start := start + len(piece))
+            own = slice(start, start + len(piece))
+            start += len(piece)
             packed = (pa.array(column, pa.binary()) for column in zip(*piece, strict=True))
             yield dataclasses.replace(
                 rows,
@@ -64,7 +69,7 @@ def decoded(
 
 
 def _encoded_columns(rows: Rows, request: Request, found: dict[str, Seen]) -> dict[str, str]:
-    """For each column to decode, the one that has its bytes. Each gets an entry in `found`."""
+    """Maps each column to decode to the column with its bytes, and adds it to `found`."""
     settings, like = request.settings, request.like or {}
     # A column of nothing but nulls has no type, so only the earlier data can tell what it is.
     kinds = (*_BINARY, pa.null()) if any(c.preparation for c in like.values()) else _BINARY
@@ -100,7 +105,7 @@ def _decoder(name: str, kind: str, request: Request) -> Any:
 
 
 def _prepared_as(column: Column, kind: str) -> Preparation:
-    """Arrays of pixels count as pictures of their size."""
+    """Returns how an earlier column was prepared. uint8 arrays count as pictures of their size."""
     if earlier := preparation.from_json(column.preparation):
         return earlier
     match kind, column.dtype.name, column.shape:
@@ -180,7 +185,7 @@ def _unreadable(failures: Sequence[str]) -> InputError:
 
 
 def check(parts: Sequence[Mapping[str, Seen]], request: Request) -> list[str]:
-    """Refuses the files that could not be read. Gives a note for each option that had no effect."""
+    """Raises InputError for unreadable files. Returns a note for each option that had no effect."""
     every = [seen for found in parts for seen in found.values()]
     if failures := [failure for seen in every for failure in seen.failures]:
         raise _unreadable(failures)
@@ -210,12 +215,14 @@ def _agrees(option: str, value: float, column: Column) -> bool:
 def settle(
     name: str, parts: Sequence[Seen], rows: int, request: Request
 ) -> tuple[Column, list[str]]:
-    """A decoded column, and notes on it."""
+    """Decides the shape of a decoded column. Returns the column, and notes on it."""
     whole, like = Seen(parts[0].kind), (request.like or {}).get(name)
     for seen in parts:
         whole.add(seen)
     if not (whole.count or like):
-        raise InputError(f"Column {name!r} has no {whole.kind} in any row. `exclude` it.")
+        raise InputError(
+            f"Column {name!r} has no {whole.kind} in any row. Leave it out with `exclude`."
+        )
     prepared, notes = _decoder(name, whole.kind, request).settle(whole)
     if whole.count < rows:
         blank = "black" if whole.kind == Picture.kind else "silent"

@@ -1,4 +1,4 @@
-"""A folder of pictures or sound, in which each file is a row. Many files make one part."""
+"""Reads a folder of pictures or sound, in which each file is a row. Many files make one part."""
 
 import hashlib
 import itertools
@@ -25,7 +25,7 @@ from beamfed.data.store import Column
 from beamfed.errors import InputError
 from beamfed.records import files
 
-FILE_COLUMN = "file"  # each file's name, which is a column only where it is asked for
+FILE_COLUMN = "file"  # the column of file names, which exists only if it is asked for
 _log = logging.getLogger(__name__)
 _PART_BYTES = 32 * 2**20
 _COST_OF_A_FILE = 8192  # in bytes, so that many small files are spread over workers too
@@ -39,17 +39,18 @@ class NoMatchError(InputError):
 
 @dataclass(frozen=True)
 class Folder:
-    """What all of a folder's parts share."""
+    """What all the parts of one folder have in common."""
 
     name: str
     kind: str
     pattern: str | None
-    examples: tuple[str, ...]  # paths from all over it, to see which pattern fits
+    examples: tuple[str, ...]  # paths from all over the folder, used to test which pattern fits
 
     def layout(self, request: Request) -> Pattern | None:
-        """Its own pattern, or else the earlier data's.
+        """Returns the folder's own pattern, or else the earlier data's, or None if none is needed.
 
-        Test data often has no folder for each client, so that one is also tried without the level.
+        Test data often has no subfolder for each client, so the earlier pattern is also tried
+        without that level.
         """
         if self.pattern:
             return Pattern(self.pattern)
@@ -83,7 +84,7 @@ class Files:
     folder: Folder
     size: int
     listed: bytes = field(repr=False)  # compressed, since a job holds every part
-    # Of each file, as `read` last found it. They spare the worker a second reading.
+    # The digest of each file as `read` last found it, so that a worker need not read it twice.
     read_digests: list[str] = field(default_factory=list, compare=False, repr=False)
 
     @classmethod
@@ -101,7 +102,8 @@ class Files:
         return [Listed(path, name, size, inner=inner) for path, name, size, inner in saved]
 
     def read(self, request: Request) -> Iterator[Rows]:
-        pattern, self.read_digests[:] = self.folder.layout(request), []
+        pattern = self.folder.layout(request)
+        self.read_digests.clear()
         column = _content_column(self.folder.kind, request.like or {})
         for block, contents in self._blocks():
             self.read_digests.extend(map(_digest, block, contents))
@@ -141,7 +143,7 @@ class Files:
 
 
 def find(paths: Sequence[str], name: str, text: str | None) -> list[Files]:
-    """The parts of these folders, globs or files. `text` is the pattern that chooses among them."""
+    """Returns the parts of these folders, globs or files. `text` is the `path` pattern, if any."""
     listed = {file.path: file for path in paths for file in listing.expand(path, as_media=True)}
     every, pattern = list(listed.values()), None if text is None else Pattern(text)
     media = [file for file in every if kind_by_suffix(file.inner)]
@@ -162,7 +164,7 @@ def find(paths: Sequence[str], name: str, text: str | None) -> list[Files]:
 
 
 def defaults(folder: Folder, given: Mapping[str, object]) -> dict[str, object]:
-    """The arguments of `load` that the pattern implies, where the user gave none."""
+    """Returns the arguments of `load` that the pattern implies, where the user gave none."""
     fields = {fold(name): name for name in Pattern(folder.pattern).fields} if folder.pattern else {}
     found: dict[str, object] = {}
     if given["client"] is None and not given["client_per_file"] and "client" in fields:
@@ -220,21 +222,27 @@ def _nothing_matches(
 
 
 def _content_column(kind: str, like: Mapping[str, Column]) -> str:
-    """The earlier data may have had another name for it, such as `img`."""
+    """Returns the name of the content's column.
+
+    Earlier data may have used another, such as `img`.
+    """
     arrays = [name for name, column in like.items() if column.shape]
     decoded = [name for name in arrays if like[name].preparation] or arrays
     return decoded[0] if len(decoded) == 1 else kind
 
 
 def _fields(pattern: Pattern, block: Sequence[Listed]) -> dict[str, pa.Array]:
-    """They are missing for a file that does not match, as the earlier data's pattern may not."""
+    """Returns the pattern's fields as columns. They are empty for a file that does not match.
+
+    That can happen when the pattern comes from the earlier data.
+    """
     missing = ("",) * len(pattern.fields)
     values = zip(*(pattern.match(file.inner) or missing for file in block), strict=True)
     return dict(zip(pattern.fields, map(_text, values), strict=True))
 
 
 def _text(names: Iterable[str]) -> pa.Array:
-    """A byte of a file's name that is not UTF-8 is spelt out, as in `\\xe9`."""
+    """Converts file names to text. A byte that is not UTF-8 is escaped, as in `\\xe9`."""
     spelt = (name.encode(errors="surrogateescape") for name in names)
     return pa.array([name.decode(errors="backslashreplace") for name in spelt], pa.string())
 
@@ -250,10 +258,10 @@ def _content(file: Listed) -> bytes:
 
 
 def _digest(file: Listed, content: bytes) -> str:
-    """The path counts too, since it holds the client and the label."""
+    """Digests a file's content and its path, since the path holds the client and the label."""
     return hashlib.sha256(ascii(file.inner).encode() + content).hexdigest()
 
 
 def joined(digests: Iterable[str]) -> str:
-    """A part's digest or stamp, from those of its files."""
+    """Combines the digests or stamps of a part's files into one."""
     return hashlib.sha256("".join(digests).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""Picture files as arrays of bytes, with one size and one number of channels."""
+"""Decodes picture files into uint8 arrays of one size and one number of channels."""
 
 import io
 import re
@@ -17,7 +17,8 @@ from beamfed.data.settings import Settings
 from beamfed.errors import InputError
 from beamfed.records.tensors import Array
 
-# By Pillow's names. It opens others too, some of them by running another program.
+# The formats that we accept, by Pillow's names. Pillow can open others too, but it opens some of
+# those by running another program.
 _FORMATS = {
     "PNG": rb"\x89PNG\r\n",
     "JPEG": rb"\xff\xd8\xff",
@@ -37,7 +38,10 @@ _OPENING = threading.Lock()  # `catch_warnings` changes the whole process
 
 @dataclass(frozen=True)
 class Pictures:
-    """The decoder of a column. `like` is how the earlier data was prepared, if there is any."""
+    """Decodes a column of pictures.
+
+    `like` is how the earlier data was prepared, if there is any.
+    """
 
     settings: Settings
     like: Picture | None
@@ -47,7 +51,7 @@ class Pictures:
         return _START.match(content) is not None
 
     def decode(self, content: bytes, where: str, seen: Seen) -> Array:
-        """[height, width, channels]"""
+        """Returns the picture's pixels, of shape [height, width, channels]."""
         from PIL import Image, ImageOps
 
         like, side = self.like, self.settings.resize
@@ -77,7 +81,7 @@ class Pictures:
         return np.atleast_3d(np.asarray(image))
 
     def settle(self, seen: Seen) -> tuple[Picture, list[str]]:
-        """The preparation that suits all of the column's files, and notes for the user."""
+        """Returns the preparation that suits all of the column's files, and notes for the user."""
         like, worded = self.like, {"frames": "have several frames, of which the first is read"}
         if like:
             worded["colour"] = "are in colour, and become grey as the earlier data is"
@@ -102,7 +106,7 @@ class Pictures:
 
 
 def encoded(image: Any) -> bytes:
-    """One of Pillow's images as the bytes of a file, which lose nothing of it."""
+    """Encodes one of Pillow's images losslessly, as the bytes of a file."""
     content = io.BytesIO()
     is_png = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
     options = {"format": "PNG", "compress_level": 0} if is_png else {"format": "TIFF"}
@@ -111,7 +115,7 @@ def encoded(image: Any) -> bytes:
 
 
 def _opened(content: bytes) -> Any:
-    """With its header read, and its pixels still to decode."""
+    """Opens and checks a picture. Its header is read, and its pixels are not yet decoded."""
     from PIL import Image, UnidentifiedImageError
 
     start = _START.match(content)
@@ -133,7 +137,7 @@ def _opened(content: bytes) -> Any:
 
 
 def _in_bytes(image: Any) -> Any:
-    """In the mode L or RGB."""
+    """Converts a picture to 8 bits a channel, in Pillow's mode L (grey) or RGB."""
     from PIL import Image
 
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
@@ -165,5 +169,6 @@ def _check_one_size(sizes: Mapping[tuple[int, int], Files]) -> None:
     if len(sizes) > 1:
         one, other, *_ = (f"{files.first} is {w:,} by {h:,}" for (w, h), files in sizes.items())
         raise InputError(
-            f"The pictures differ in size: {one}, and {other}. Give them one with `resize=N`."
+            f"The pictures differ in size: {one}, and {other}. "
+            "Give them all one size with `resize=N`."
         )

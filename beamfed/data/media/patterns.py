@@ -1,4 +1,4 @@
-"""A pattern of files' paths, such as `{client}/{label}/*.png`, whose fields become columns."""
+"""A pattern for file paths, such as `{client}/{label}/*.png`, whose fields become columns."""
 
 import fnmatch
 import re
@@ -15,7 +15,10 @@ _MOST_WILDCARDS = 16
 
 
 class Pattern:
-    """A glob with fields. A field takes as little as it can, and the suffix may be in any case."""
+    """A glob with fields.
+
+    A field matches as little as it can, and the suffix may be in any case.
+    """
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -30,12 +33,15 @@ class Pattern:
         self._compiled = re.compile(f"{start}(?i:{end})", re.S)
 
     def match(self, path: str) -> tuple[str, ...] | None:
-        """The fields' values. macOS spells accents apart from their letters, which is undone."""
+        """Returns the fields' values, or None if the path does not match.
+
+        The path is normalized first, since macOS stores accents apart from their letters.
+        """
         found = self._compiled.fullmatch(unicodedata.normalize("NFC", path))
         return None if found is None else found.groups()
 
     def without_folders(self, fields: Collection[str]) -> "Pattern":
-        """Without the levels that are just one of these fields."""
+        """Returns the pattern without each folder level that is just one of these fields."""
         gone = {f"{{{fold(name)}}}" for name in fields}
         *folders, name = self.text.split("/")
         return Pattern("/".join([*(level for level in folders if fold(level) not in gone), name]))
@@ -62,5 +68,5 @@ class Pattern:
 
     def _wrong(self, cause: str) -> InputError:
         return InputError(
-            f"The `path` {quote(self.text, 80)} {cause}. One is '{{client}}/{{label}}/*.png'."
+            f"The `path` {quote(self.text, 80)} {cause}. Write it as '{{client}}/{{label}}/*.png'."
         )

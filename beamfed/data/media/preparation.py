@@ -1,4 +1,4 @@
-"""How a column of pictures or sound became arrays. A store, a run and an export all record it."""
+"""Records how a column of pictures or sound became arrays. Stores, runs and exports keep this."""
 
 import dataclasses
 import json
@@ -15,14 +15,15 @@ from beamfed.records.tensors import DType
 SAMPLE_RATE = 16_000
 WINDOW, HOP = 400, 160  # samples: 25 ms, every 10 ms
 BANDS = 40
-FLOOR = 1e-8  # of a band's power
-DECADES = 4  # of power that are kept below a clip's peak: 40 dB
+FLOOR = 1e-8  # the least power that a band is given
+DECADES = 4  # powers of ten below a clip's peak that are kept, which is 40 dB
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Common:
     path: str | None = None  # the pattern of the files, if they came from a folder
-    # The files differed, so the shape was chosen from them. A private run may not release that.
+    # Whether the files differed, so that the shape had to be chosen from them. A private run must
+    # not release such a shape.
     guessed: bool = False
 
 
@@ -30,7 +31,7 @@ class _Common:
 class Picture(_Common):
     kind: ClassVar[str] = "image"
     dtype: ClassVar[DType] = np.dtype(np.uint8)
-    # HEIC cannot be read. It is here so that such a file is named, and not passed over.
+    # HEIC cannot be read. It is listed so that such a file gives an error, and is not skipped.
     suffixes: ClassVar[tuple[str, ...]] = (
         *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".gif", ".bmp", ".tif", ".tiff", ".webp"),
         *(".pbm", ".pgm", ".ppm", ".pnm", ".avif", ".jp2", ".heic", ".heif"),
@@ -64,7 +65,7 @@ class Picture(_Common):
 class Sound(_Common):
     kind: ClassVar[str] = "audio"
     dtype: ClassVar[DType] = np.dtype(np.float32)
-    # The last four cannot be read. They are here so that such a file is named, and not passed over.
+    # The last four cannot be read. They are listed so that such files give an error.
     suffixes: ClassVar[tuple[str, ...]] = (
         *(".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc", ".au"),
         *(".caf", ".sph", ".m4a", ".aac", ".wma", ".amr"),
@@ -112,13 +113,13 @@ def are_mostly_media(names: Collection[str]) -> bool:
 
 
 def to_json(prepared: Preparation) -> str:
-    """The steps are for whoever feeds an exported model. beamfed does not read them back."""
+    """Returns the saved form. Its steps are for whoever feeds an exported model, and not for us."""
     fields = dataclasses.asdict(prepared)
     return json.dumps({"kind": prepared.kind, **fields, "steps": prepared.steps()})
 
 
 def from_json(text: str) -> Preparation | None:
-    """None for the empty text of any other column."""
+    """Reads what `to_json` wrote. Returns None for the empty text that other columns have."""
     if not text:
         return None
     try:
@@ -142,7 +143,7 @@ def describe(text: str) -> str:
 
 
 def check_declared(text: str) -> None:
-    """Refuses a shape that was chosen from the files, since one client's could have changed it."""
+    """Raises InputError if the shape was chosen from the files, as one client could change it."""
     if (found := from_json(text)) and found.guessed:
         what = "Some pictures are grey and some in colour. Choose with `channels=3`"
         if isinstance(found, Sound):

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class UnreadableError(Exception):
-    """The message says what is wrong with a file, as a phrase that follows its name."""
+    """A file cannot be decoded. The message is a phrase that follows the file's name."""
 
 
 @dataclass
@@ -18,9 +18,9 @@ class Files:
 class Seen:
     kind: str
     count: int = 0  # of the cells that are not null
-    # By a subject, such as "sizes", and then by each value that some files have for it.
+    # Maps a subject, such as "sizes", to each value that it takes and the files with that value.
     facts: dict[str, dict[Any, Files]] = field(default_factory=dict)
-    # Reading goes on after a bad file, so that the user need not find them one run at a time.
+    # Reading goes on after a bad file, so that one error can name several of them.
     failures: list[str] = field(default_factory=list)
 
     def note(self, subject: str, value: Any, where: str, count: int = 1) -> None:
