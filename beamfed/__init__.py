@@ -1,7 +1,7 @@
 """Federated learning and analytics on Apache Beam.
 
-The public names are those of `__init__.pyi`. Each is imported on first use, so that the command
-line and the interpreter start without Beam.
+`__init__.pyi` lists the public names. Each is imported on first use, so that the command line and
+the `.tflite` interpreter start without importing Beam.
 """
 
 from typing import Any

@@ -1,1 +1,1 @@
-"""One self-contained HTML page about some runs."""
+"""Writes one self-contained HTML page about some runs, or about a study."""

@@ -10,21 +10,22 @@ from beamfed.report.markup import Markup, shown, tag
 
 _WIDTH, _HEIGHT = 360, 210
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 348, 10, 172
-_COLOURS = 7  # of the style sheet; further runs take them again, dashed
+_COLOURS = 7  # The style sheet has this many. Further runs reuse them, with dashed lines.
 _MOST_POINTS, _MOST_DOTS = 600, 30
-_LARGEST = 1e300  # beyond it, an axis's length would overflow
+_LARGEST = 1e300  # Larger values are not drawn, since the length of an axis would overflow.
 
 Point = tuple[float, float]
 Spell = Callable[[float], str]
-_Axis = tuple[list[float], Callable[[float], float]]  # the values to mark, and a value's place
+# The values to mark, and a function from a value to its position in the drawing.
+_Axis = tuple[list[float], Callable[[float], float]]
 
 
 @dataclass(frozen=True)
 class Line:
-    style: int | str  # its position among the page's runs, or a class of the style sheet
+    style: int | str  # Its position among the page's runs, or a class of the style sheet.
     name: str
     points: Sequence[Point]
-    deviations: Sequence[float] = ()  # one for each point, which give it a band
+    deviations: Sequence[float] = ()  # One for each point. They are drawn as a band.
     has_dots: bool = True
 
 
@@ -39,7 +40,8 @@ class Level(NamedTuple):
 def style_of(style: int | str) -> str:
     if isinstance(style, str):
         return style
-    return f"run{style % _COLOURS}" + " dashed" * (style // _COLOURS % 2)
+    lap, colour = divmod(style, _COLOURS)
+    return f"run{colour} dashed" if lap % 2 else f"run{colour}"
 
 
 def chart(
@@ -50,9 +52,10 @@ def chart(
     levels: Sequence[Level] = (),
     log_x: Spell | None = None,
 ) -> Markup:
-    """Empty if there is nothing to draw. A line breaks where its value is not finite.
+    """Returns a line chart, or empty markup if there is nothing to draw.
 
-    `log_x` makes the x axis logarithmic, and spells its values.
+    A line breaks where its value is not finite. `spell` formats the y values. If `log_x` is given,
+    the x axis is logarithmic, and `log_x` formats its values.
     """
     if log_x:
         lines = [replace(line, points=list(map(_on_log_axis, line.points))) for line in lines]
@@ -130,7 +133,7 @@ def _on_log_axis(point: Point) -> Point:
 
 
 def _band(line: Line) -> list[tuple[float, float, float]]:
-    """Each x, with one deviation below and above the line."""
+    """Returns each x with the heights that lie one deviation below and above the line."""
     if not any(line.deviations):
         return []
     spans = ((x, y - d, y + d) for (x, y), d in zip(line.points, line.deviations, strict=True))
@@ -139,7 +142,7 @@ def _band(line: Line) -> list[tuple[float, float, float]]:
 
 
 def ticks(low: float, high: float, least_step: float = 0) -> list[float]:
-    """Evenly spaced round numbers, from at most `low` to at least `high`."""
+    """Returns evenly spaced round numbers, from at most `low` to at least `high`."""
     if high - low <= 1e-9 * max(abs(low), abs(high), 1e-200):
         margin = max(abs(low) / 10, 1e-200) if low else 1
         low, high = low - margin * (low != 0), high + margin
@@ -155,7 +158,7 @@ def _is_drawn(point: Point) -> bool:
 
 
 def _thinned(points: Sequence[Point]) -> Sequence[Point]:
-    """A long line by its ends and the extremes of each short stretch, so that spikes survive."""
+    """Thins a long line to its ends and the extremes of each short stretch, so spikes survive."""
     if len(points) <= _MOST_POINTS:
         return points
     size, kept = 2 * len(points) // _MOST_POINTS + 1, {points[0], points[-1]}

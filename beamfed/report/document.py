@@ -1,4 +1,4 @@
-"""The frame that every page has. It has no scripts, and loads nothing."""
+"""The HTML document around every page. It has no scripts, and loads no other file."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def check_target(out: files.PathLike) -> None:
+    """Refuses a name that does not end in .html, and an existing file that is not a report."""
     if not os.fspath(out).lower().endswith((".html", ".htm")):
         raise InputError(f"A report is a web page. End the name {out} in .html.")
     ownership.check_file(files.absolute(out), "a report", _is_report)
@@ -37,6 +38,7 @@ def write_page(out: files.PathLike, title: str, parts: Sequence[Markup]) -> None
 
 
 def section(title: str, charts: Sequence[Markup]) -> Iterator[Markup]:
+    """Yields a heading and its charts, or nothing if all the charts are empty."""
     if any(charts):
         yield tag("h2", title)
         yield tag("div", *charts, class_="charts")

@@ -7,11 +7,14 @@ _MOST_CHARACTERS = 200
 
 
 class Markup(str):
-    """Made only by `tag`, and from the page's own constants."""
+    """Text that is safe HTML. Only `tag` and the page's own constants may make it."""
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Markup:
-    """In an attribute's name, `_` stands for `-`, or is dropped at the end, as in `class_`."""
+    """Returns an element, with its children and its attributes' values escaped.
+
+    In an attribute's name, `_` stands for `-`. A final `_` is dropped, as in `class_`.
+    """
     listed = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{_escaped(value)}"'
         for key, value in attributes.items()
@@ -23,7 +26,7 @@ def tag(name: str, /, *children: object, **attributes: object) -> Markup:
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Markup:
-    """The first cell of each row is its heading."""
+    """Returns a table in which the first cell of each row is that row's heading."""
     body = (
         tag("tr", tag("th", first, scope="row"), *(tag("td", shown(cell)) for cell in rest))
         for first, *rest in rows
@@ -33,6 +36,7 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Markup:
 
 
 def shown(value: object) -> str:
+    """Returns a value as short text for a cell or a label."""
     if isinstance(value, Markup):
         return value
     if isinstance(value, float):

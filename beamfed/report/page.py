@@ -1,4 +1,4 @@
-"""The report's sections, from what the runs have committed."""
+"""`write_report`, and the sections of the page about runs."""
 
 import functools
 import os
@@ -29,15 +29,20 @@ from beamfed.workflows.study_folder import is_study
 
 _HEADLINES = ("test/accuracy", "test/rmse", "test/loss", "train/loss")
 _MOST_CHARTS = 24
-_EPSILONS = 8  # points on the curve; the accountant takes a while over each
+_EPSILONS = 8  # The curve of epsilon has few points, since the accountant is slow.
 
 _Source = Run | Study | files.PathLike
 
 
 def write_report(runs: _Source | Sequence[_Source], out: files.PathLike) -> None:
-    """Writes one HTML page about these runs, or about one study. It has no scripts.
+    """Writes one self-contained HTML page about some runs, or about one study.
 
-    Runs that differ only by their seed are shown as their mean, with a band.
+    Runs that differ only by their seed are shown as their mean, with a band of one standard
+    deviation. The page has no scripts.
+
+    Args:
+      runs: A run, a list of runs, or a study. Each may be an object or the path of its folder.
+      out: The file to write, whose name must end in `.html`.
     """
     listed = [runs] if isinstance(runs, Run | Study | str | os.PathLike) else list(runs)
     if not listed:
@@ -80,13 +85,15 @@ def _name_of(names: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class _Entry:
+    """One line in the charts: a run, or several runs that differ only by their seed."""
+
     position: int
     name: str
-    runs: Sequence[Run]  # which differ only by their seed
+    runs: Sequence[Run]
 
     @property
     def run(self) -> Run:
-        """The shortest, since the means go as far as every seed has."""
+        """The shortest of the runs, since the means cover only the rounds that every seed has."""
         return min(self.runs, key=lambda run: run.round)
 
     @property
@@ -95,7 +102,7 @@ class _Entry:
 
     @functools.cached_property
     def _values(self) -> dict[str, dict[int, list[float]]]:
-        """Each metric that is one number, by round, where every seed has it."""
+        """The seeds' values of each scalar metric, in the rounds where every seed has it."""
         found: dict[str, dict[int, list[float]]] = {}
         for row in (row for run in self.runs for row in run.history):
             for name, value in row.items():
@@ -116,14 +123,14 @@ class _Entry:
 
     @functools.cached_property
     def uploaded(self) -> list[Point]:
-        """The bytes from all clients, up to each round."""
+        """The bytes that all clients have uploaded up to each round."""
         sent = [uploads(run.history) for run in self.runs]
         values = {number: [each[number] for each in sent if number in each] for number in sent[0]}
         return [(number, _mean(each)) for number, each in self._of_every_seed(values).items()]
 
     @functools.cached_property
     def epsilons(self) -> list[Point]:
-        """Empty unless the run is private and the accountant is installed."""
+        """Epsilon by round. It is empty unless the run is private and the accountant installed."""
         if not self.privacy or not self.run.round:
             return []
         # Epsilon bends most at the start, so the points are closer there.
@@ -175,17 +182,20 @@ def _overview(entries: Sequence[_Entry]) -> Iterator[Markup]:
             return f"ε {shown(entry.epsilons[-1][1])} at δ {shown(entry.privacy.delta)}"
         return "noise added" if entry.privacy else "none"
 
+    def uploaded(entry: _Entry) -> str | None:
+        return in_bytes(entry.uploaded[-1][1]) if entry.uploaded else None
+
     metrics = [name for name in _HEADLINES if any(name in e.series for e in entries)]
     sends = any(e.uploaded for e in entries)
     yield table(
-        ["run", "rounds", "seconds", *metrics, *["uploaded"] * sends, "privacy"],
+        ["run", "rounds", "seconds", *metrics, *(["uploaded"] if sends else []), "privacy"],
         (
             [
                 e.key,
                 e.run.round,
                 round(sum(seconds for _, seconds in e.series.get("seconds", ())), 1),
                 *map(e.last, metrics),
-                *[in_bytes(e.uploaded[-1][1]) if e.uploaded else None] * sends,
+                *([uploaded(e)] if sends else []),
                 privacy(e),
             ]
             for e in entries
@@ -201,7 +211,9 @@ def _overview(entries: Sequence[_Entry]) -> Iterator[Markup]:
         if entry.privacy and entry.run.round and not entry.epsilons:
             yield tag("p", f"Install beamfed's privacy extra to see the ε of {entry.name}.")
         if entry.privacy and "reproducible" in entry.privacy.caveats:
-            yield tag("p", f"The noise of {entry.name} comes from its seed, so it is no secret.")
+            yield tag(
+                "p", f"The noise of {entry.name} was drawn from its seed, so it gives no privacy."
+            )
     if any(entry.privacy for entry in entries):
         yield tag(
             "p", "ε covers a private run's model. It does not cover the metrics on this page."
@@ -281,7 +293,7 @@ def _abridged(value: Any) -> Any:
 def _compared(
     title: str, entries: Sequence[_Entry], values: Sequence[dict[str, Any]]
 ) -> Iterator[Markup]:
-    """A column for each run. The rows in which they differ are bold."""
+    """Yields a table with a column for each run. The rows in which the runs differ are bold."""
     rows = []
     for name in dict.fromkeys(name for own in values for name in own):
         cells = [own.get(name) for own in values]

@@ -1,4 +1,4 @@
-"""Runs that differ only by their seed, which a report shows as one."""
+"""Groups runs that differ only by their seed, which a report shows as one."""
 
 import json
 from collections.abc import Sequence
@@ -8,7 +8,10 @@ from beamfed.workflows.run import Run
 
 
 def by_seed(runs: Sequence[Run]) -> list[list[int]]:
-    """The places of the runs, in groups. Two runs with one seed differ in something else."""
+    """Returns the runs' indexes, in groups that differ only by their seed.
+
+    Two runs with the same seed never share a group, since they must differ in something else.
+    """
     groups: list[tuple[str, dict[object, int]]] = []
     for at, run in enumerate(runs):
         key, seed = _apart_from_seed(run), run.settings.get("seed")
@@ -27,5 +30,6 @@ def _apart_from_seed(run: Run) -> str:
     if "settings" in data and (data["settings"]["split_into"] or manifest.facts.public):
         # The seed also dealt the rows to the clients, so the stores differ.
         settings["data"] = data["data"], {**data["settings"], "seed": None}
-    # A user's model is known in the settings only by its name, and here by its module too.
+    # The settings have only the name of a user's model, so we add the spec, which has its module
+    # too.
     return json.dumps([settings, spec.get("algorithm"), spec.get("process")], sort_keys=True)

@@ -21,7 +21,7 @@ def study_parts(result: Result) -> Iterator[Markup]:
         charts = group.curves(), group.by_epsilon(), group.by_bytes(), group.gains()
         yield tag("div", *charts, class_="charts study")
         if left_out := [row["name"] for row in rows if not group.is_drawn(row)]:
-            yield tag("p", f"The charts leave out what diverged: {', '.join(left_out)}.")
+            yield tag("p", f"The charts leave out the rows that diverged: {', '.join(left_out)}.")
         yield from group.losers()
     yield tag("h2", "How to read this")
     yield tag("ul", *(tag("li", note) for note in wording.notes(result)))
@@ -29,6 +29,8 @@ def study_parts(result: Result) -> Iterator[Markup]:
 
 @dataclass(frozen=True)
 class _Group:
+    """The table and the charts for the rows that share their data and their baselines."""
+
     result: Result
     rows: Sequence[Row]
 
@@ -48,7 +50,10 @@ class _Group:
         return self.rows.index(row) if row["kind"] == "federated" else str(row["kind"])
 
     def is_drawn(self, row: Row) -> bool:
-        """An error has no upper bound, so one that blew up would flatten all the other lines."""
+        """Returns whether the charts show this row.
+
+        A metric such as RMSE has no upper bound, so a diverged row would flatten the other lines.
+        """
         return self.result["sign"] > 0 or row["best"] or not row["diverged"]
 
     def _drawn(self, rows: Sequence[Row]) -> list[Row]:
@@ -80,11 +85,11 @@ class _Group:
 
     def by_bytes(self) -> Markup:
         lines = [self._line(row, "upload_bytes") for row in self._drawn(self.federated)]
-        title, levels = f"Test {self.word} against bytes", self._levels(self._baselines)
+        title, levels = f"Test {self.word} against bytes uploaded", self._levels(self._baselines)
         return chart(title, "uploaded by all clients", lines, levels=levels, log_x=in_bytes)
 
     def by_epsilon(self) -> Markup:
-        """A grey line joins rows that differ only in their privacy. Each has its own colour."""
+        """Charts the score against epsilon. A grey line joins rows that differ only in privacy."""
         drawn = self._drawn(self.federated)
         private = [row for row in drawn if row["privacy"] and self.metric in row["metrics"]]
         private.sort(key=lambda row: row["privacy"]["epsilon"])

@@ -1,1 +1,1 @@
-"""What a user asks for, from the spec of a run to its result: train, run, evaluate and more."""
+"""The things that a user asks for: `train`, `run`, `evaluate`, `predict`, `analyze` and more."""

@@ -27,7 +27,7 @@ from beamfed.workflows.ledgers import unit_of
 from beamfed.workflows.spec import check_threads
 from beamfed.workflows.stored_column import StoredColumn, naming_columns
 
-_LAST_SECOND = 2**43  # that NumPy can count in microseconds
+_LAST_SECOND = 2**43  # NumPy counts microseconds in 64 bits, which overflow soon after this.
 
 
 def analyze(
@@ -51,24 +51,30 @@ def analyze(
     threads: int | None = None,
     beam_flags: Sequence[str] = (),
 ) -> Answer:
-    """A statistic of one column over all clients. Missing values are left out.
+    """Computes a statistic of one column over all clients. Missing values are left out.
 
     Args:
-      statistic: count, sum, mean, variance, deviation, histogram, quantiles, heavy-hitters or
-        distinct.
-      column: By default the label, or the only column; `count` then counts rows.
-      by: A column whose values are groups. Any of the first five statistics is given for each.
-      words: Take each word of a text column, in lower case.
-      bins: Of a histogram of numbers, or the one that private quantiles are read from.
-      range: The (low, high) to which numbers are clipped.
-      at: Which quantiles, from 0 to 1.
-      top: How many heavy hitters.
+      statistic: One of count, sum, mean, variance, deviation, histogram, quantiles, heavy-hitters
+        and distinct.
+      data: What `bf.load` returns.
+      column: The column to analyze. By default it is the label, or the only column. Without a
+        column, `count` counts rows.
+      by: A column whose values divide the rows into groups. The statistic, which must be one of the
+        first five, is then given for each group.
+      words: Whether to analyze the words of a text column, in lower case, instead of its cells.
+      bins: The number of bins in a histogram of numbers, or in the histogram that private quantiles
+        are read from.
+      range: The pair (low, high) to which numbers are clipped.
+      at: The quantiles to compute, each from 0 to 1.
+      top: The number of heavy hitters to return.
       epsilon: With `delta`, makes the answer differentially private for each client.
-      max_per_client: The most values that a client counts for in a private answer. Like the
-        range, it is estimated within the budget unless it is given.
-      max_groups: Likewise, the most groups that it counts in. `max_per_client` is then for each.
-      budget: A file that `bf.budget` made, to which the answer is charged before it is computed.
-      reproducible_noise: Draws the noise from `seed`, for experiments. That gives no privacy.
+      max_per_client: The most values that one client contributes to a private answer. If this or
+        `range` is not given, it is estimated with a part of `epsilon`.
+      max_groups: The most groups that one client contributes to, which is also estimated if it is
+        not given. `max_per_client` then applies within each group.
+      budget: A file that `bf.budget` made. The answer is charged to it before it is computed.
+      reproducible_noise: Whether to draw the noise from `seed`, for experiments. Such noise gives
+        no privacy.
     """
     ends, shares = (None if x is None else tuple(map(float, x)) for x in (range, at))
     name = statistic.replace("_", "-")
@@ -140,7 +146,10 @@ def _private_answer(
 
 
 def _of_dates(found: Answer, statistic: str) -> Answer:
-    """Names bins and values as dates. The numbers stay seconds."""
+    """Returns the answer with its bins or values written as dates.
+
+    Statistics such as the mean stay in seconds, and get a note that says so.
+    """
     if statistic in OF_NUMBERS or max(map(abs, found.edges or [0])) > _LAST_SECOND:
         note = "Dates are in seconds since 1970, UTC."
         return dataclasses.replace(found, notes=(note, *found.notes))
@@ -158,6 +167,7 @@ def _of_dates(found: Answer, statistic: str) -> Answer:
 
 
 def _column(store: Store, data: Dataset, name: str | None) -> Column:
+    """Returns the column to analyze, which may be one that the clients' ids were made of."""
     name = name or (data.label if isinstance(data.label, str) else None)
     if name is None and len(store.columns) != 1:
         raise InputError(f"Choose a `column`: {listing(store.columns)}.")
@@ -172,7 +182,10 @@ def _check_groups(source: StoredColumn) -> None:
     if not (by := source.by):
         return
     if source.words or by.shape or (source.column and source.column.shape):
-        raise InputError("`by` takes columns of one value a row, so no arrays and no `words=True`.")
+        raise InputError(
+            "`by` needs columns that hold one value in each row, so it works neither with arrays "
+            "nor with `words=True`."
+        )
     if source.column and by.name == source.column.name:
         raise InputError(f"{by.name!r} is both the `column` and `by`. Try a histogram of it.")
 

@@ -1,4 +1,4 @@
-"""A gate's conditions, such as `test/accuracy>=0.9`."""
+"""The conditions that a model must meet to be exported, such as `test/accuracy>=0.9`."""
 
 import math
 import operator
@@ -24,7 +24,7 @@ class Condition:
     metric: str
     relation: str
     bound: float
-    source: str = ""  # of a bound that was measured
+    source: str = ""  # Where the bound comes from, if it was measured on another run.
 
     @classmethod
     def parse(cls, text: str) -> "Condition":
@@ -40,7 +40,7 @@ class Condition:
         )
 
     def check(self, value: Any) -> dict[str, Any]:
-        """A value that is absent or not finite never passes."""
+        """Returns the condition with its verdict, as JSON. An absent or non-finite value fails."""
         is_number = isinstance(value, int | float) and math.isfinite(value)
         return {
             "metric": self.metric,
@@ -53,8 +53,9 @@ class Condition:
 
 
 def describe(checked: dict[str, Any]) -> str:
+    """Returns a sentence about a result of `Condition.check`."""
     value, bound = checked["value"], checked["bound"]
-    # Enough digits to tell the two apart.
+    # Show enough digits to tell the value from the bound.
     digits = next((n for n in range(4, 18) if f"{value or 0:.{n}g}" != f"{bound:.{n}g}"), 4)
     found = "has no finite value" if value is None else f"is {value:.{digits}g}"
     source = f" ({checked['source']})" if "source" in checked else ""

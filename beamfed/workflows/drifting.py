@@ -1,4 +1,4 @@
-"""Before a run's first round, compares its data with that of the run that it starts from."""
+"""Before a run's first round, compares its data with the data of the run of `init_from`."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -23,12 +23,15 @@ _log = logging.getLogger(__name__)
 
 
 def profile_of(spec: TrainSpec, store: Store, features: Features) -> Profile | None:
-    """None for a private run, unless its data's statistics are public."""
+    """Returns the statistics that a later run compares its data with.
+
+    A private run has none, unless the statistics of its data are public.
+    """
     if spec.privacy and not (spec.privacy.public_statistics or store.manifest.public):
         if spec.on_drift == "fail":
             raise InputError(
                 "`on_drift='fail'` would release exact figures of a private run's data. Leave it "
-                "out, or say that those are no secret, with `public_statistics=True`."
+                "out, or say that those figures are no secret, with `public_statistics=True`."
             )
         if spec.init_from is not None:
             _log.info("This run is private, so its data is not compared with the earlier run's.")
@@ -42,7 +45,10 @@ def profile_of(spec: TrainSpec, store: Store, features: Features) -> Profile | N
 def compared(
     spec: TrainSpec, store: Store, profile: Profile, earlier: StoredRun
 ) -> list[dict[str, Any]]:
-    """Prints the figures, and warns or raises. Returns the comparisons that the run keeps."""
+    """Logs how the data differs from the earlier run's, and returns the comparisons to store.
+
+    If the data has drifted, it warns, or raises `GateError` under `on_drift='fail'`.
+    """
     old = earlier.manifest.facts.profile or Profile.implied_by(earlier.features)
     found = [*drift.compare(old, profile), *_new_columns(spec, old, profile)]
     found.sort(key=lambda comparison: not comparison.drifted)
@@ -74,7 +80,11 @@ def as_table(comparisons: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def _new_columns(spec: TrainSpec, old: Profile, new: Profile) -> Iterator[Comparison]:
-    """Those that a first run would have taken as input. With no old names, none is sure."""
+    """Yields the new columns that a run without `init_from` would have taken as input.
+
+    If the earlier run did not record its unused columns, we cannot tell whether a column is new, so
+    it does not count as drift.
+    """
     settings = covering_fields(spec.data, new.others or ())
     known = (*(old.others or ()), *settings.exclude, *client_columns(settings.client))
     passed_over = set(map(fold, known))
@@ -85,7 +95,7 @@ def _new_columns(spec: TrainSpec, old: Profile, new: Profile) -> Iterator[Compar
 
 
 def _tell_of_new_categories(store: Store, features: Features) -> None:
-    """They are printed and never stored, since one may belong to a single client."""
+    """Logs the new categories. They are never stored, since one may identify a single client."""
     for category in features.encodings:
         if isinstance(category, Category):
             known, summary = set(category.values), store.column(category.column).summary

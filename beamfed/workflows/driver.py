@@ -22,8 +22,10 @@ from beamfed.workflows.starting import Setup, start
 
 _ROUNDS_IN_FIRST_JOB = 100
 _LEAST_ROUNDS_A_JOB = 10
-_SHORTENING = 8  # of a job that proved too long; each further try takes time
-_START_UP_SHARE = 0.1  # of a job's time, at most
+# A job that is too long for its server is shortened by this factor. The factor is large because
+# every failed submission takes time.
+_SHORTENING = 8
+_START_UP_SHARE = 0.1  # The largest share of a job's time that its start-up should take.
 _MOST_PAUSE_SECONDS = 60
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -32,7 +34,7 @@ _Result = TypeVar("_Result")
 def drive(
     directory: RunDirectory, spec: RunSpec, runner: Runner, progress: Progress | None
 ) -> None:
-    """Brings a claimed run to the rounds of its spec, from wherever it is."""
+    """Runs a claimed run up to the rounds of its spec, starting after its last committed round."""
     permit = Permit.new(directory.path, "driver", spec.rounds)
     setup = _retried(
         lambda: set_up(spec, directory, partial(build_store, runner=runner)), spec.retries
@@ -49,12 +51,14 @@ def drive(
 
 
 def rounds_for_start_up(start_up_seconds: float, seconds_a_round: float) -> int:
-    """Enough rounds for a job's start to be a small share of its time."""
+    """Returns how many rounds a job needs for its start-up to be a small share of its time."""
     wanted = start_up_seconds * (1 / _START_UP_SHARE - 1) / max(seconds_a_round, 1e-3)
     return min(max(math.ceil(wanted), _LEAST_ROUNDS_A_JOB), MOST_ROUNDS_A_JOB)
 
 
 class _Driver:
+    """Submits one job after another, and follows the commits that the jobs write."""
+
     def __init__(
         self, course: Course, setup: Setup, runner: Runner, done: int, progress: Progress | None
     ) -> None:
@@ -91,8 +95,8 @@ class _Driver:
                 raise
             self._rounds_a_job = self._most_a_job = max(len(numbers) // _SHORTENING, 1)
             _log.warning(
-                "The job server cannot hold %d rounds in one job, so each now has %d. "
-                "`rounds_per_job` spares that first try.",
+                "The job server cannot hold %d rounds in one job, so each now has %d. Give "
+                "`rounds_per_job` to avoid the failed first submission.",
                 *(len(numbers), self._most_a_job),
             )
             self._catch_up()
@@ -109,12 +113,13 @@ class _Driver:
             self._rounds_a_job = min(rounds_for_start_up(start_up, each), self._most_a_job)
 
     def _after_failure(self) -> bool:
-        """Says whether the job got further before it failed. A cancelled run is not tried again."""
+        """Returns whether the failed job committed any round. Raises if the run was cancelled."""
         self._course.permit.check()
         self._catch_up()
         return self._seconds_in_rounds > 0
 
     def _check_history(self) -> None:
+        """Raises if the last commit that this driver saw has been deleted or replaced."""
         if self._last is None:
             return
         directory = self._course.directory
@@ -127,6 +132,7 @@ class _Driver:
             )
 
     def _catch_up(self, last: int | None = None) -> bool:
+        """Reads and reports the new commits, up to round `last`. Returns whether there were any."""
         before = self._done
         while self._done != last and (new := self._course.read_commit(self._done + 1)):
             self._done, self._last = new.round, new
@@ -139,6 +145,10 @@ class _Driver:
 def _retried(
     attempt: Callable[[], _Result], retries: int, got_further: Callable[[], bool] = lambda: False
 ) -> _Result:
+    """Calls `attempt`, and again after a `JobError`, up to `retries` times in a row.
+
+    The count of failures starts over whenever `got_further` says that the attempt made progress.
+    """
     failures = 0
     while True:
         try:

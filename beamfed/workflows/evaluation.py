@@ -46,7 +46,7 @@ _log = logging.getLogger(__name__)
 
 
 class OnEachClient(NamedTuple):
-    """Which model a client is measured with. By default it is the run's."""
+    """Which model each client is measured with. By default it is the run's shared model."""
 
     own_model: bool = False
     finetuning: Finetuning | None = None
@@ -68,25 +68,29 @@ def evaluate(
     threads: int | None = None,
     beam_flags: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Measures a run's latest model on every row of the data, in a Beam pipeline.
+    """Measures a run's model on every row of the data, in a Beam pipeline.
 
     Args:
+      run: A `Run`, or the path of its folder.
       data: A `Dataset`, or a source as `load` takes it.
-      round: The number of a state that the run has kept, or `best`. By default the last.
+      round: The number of a round whose state the run has kept, or `best`. By default the last.
       per_client: A CSV or Parquet file to write each client's metrics to.
-      shared: In a personalized run, measure the shared model, and not each client's own.
-      finetune_epochs: Each client first trains so long on four fifths of its rows, and is measured
-        on the rest. With 0 it is measured on those rows as it is.
-      finetune_lr: The rate of that training. By default the run's own.
+      shared: In a personalized run, whether to measure the shared model instead of each client's
+        own model.
+      finetune_epochs: Each client first trains for this many epochs on four fifths of its rows, and
+        is then measured on the rest. With 0, the unchanged model is measured on that rest.
+      finetune_lr: The learning rate of the fine-tuning. By default it is the run's client rate.
       epsilon: With `delta`, makes the metrics differentially private for each client of `data`.
-      budget: A file that `bf.budget` made, to which they are charged before they are computed.
-      reproducible_noise: Draws the noise from the run's seed. That gives no privacy.
+      budget: A file that `bf.budget` made. The metrics are charged to it before they are computed.
+      reproducible_noise: Whether to draw the noise from the run's seed. Such noise gives no
+        privacy.
 
     Returns:
-      `loss`, `accuracy` or `rmse`, and further metrics, over all examples; precision and recall
-      `by_class`; the numbers of `examples` and `clients`; and the `spread` of the main metric
-      across the clients. `clients` and `spread` are None if the data names no clients.
-      With `epsilon`: only the loss and the main metric, as means over clients, with `intervals`.
+      A dict with `loss`, `accuracy` or `rmse`, and further metrics, over all examples. It also has
+      precision and recall under `by_class`, the numbers of `examples` and `clients`, and the
+      `spread` of the main metric across the clients. `clients` and `spread` are None if the data
+      names no clients. With `epsilon`, the only metrics are the loss and the main metric. They are
+      then means over clients, and come with `intervals`.
     """
     run = run if isinstance(run, RunView) else run_to_evaluate(run)
     run = run if round is None else kept_state(run, round)
@@ -153,7 +157,10 @@ def measure(
     out: str | None = None,
     how: OnEachClient = OnEachClient(),  # noqa: B008 - it is immutable
 ) -> tuple[dict[str, Any], Any]:
-    """The metrics over these clients, and what `spread.gather` gave. `out` takes each client's."""
+    """Returns the metrics over these clients, and the result of `spread.gather`.
+
+    If `out` is given, each client's metrics are written to that file.
+    """
     directory, features = stored(run).directory, stored(run).features
     cohort = reading.cohort_for(features, store, population, Everyone())
     if objective := features.objective:
@@ -185,6 +192,7 @@ def measure_privately(
     threads: int | None = None,
     how: OnEachClient = OnEachClient(),  # noqa: B008 - it is immutable
 ) -> dict[str, Any]:
+    """Returns the metrics over these clients, with the noise that `allowance` has paid for."""
     features = stored(run).features
     assert features.objective is not None
     by_rule = dataclasses.replace(features, by_rule=reading.rule_of(None, store))
@@ -213,7 +221,10 @@ def _invoke(
 
 
 def _reported(objective: Objective | None, found: dict[str, Any]) -> dict[str, Any]:
-    """From an objective's totals, or from the metrics of a run that has none."""
+    """Returns the metrics as Python numbers.
+
+    `found` holds the objective's totals, or the metrics themselves if the run has no objective.
+    """
     by_class = {}
     if objective:
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -223,6 +234,7 @@ def _reported(objective: Objective | None, found: dict[str, Any]) -> dict[str, A
 
 
 def run_to_evaluate(path: files.PathLike) -> RunView:
+    """Opens the run at `path`, with a clear message if that is a model file or a study."""
     if is_model_file(path):
         raise InputError(
             f"evaluate takes a run's folder, and {path} is a model file. Name the run that it "
@@ -235,10 +247,11 @@ def run_to_evaluate(path: files.PathLike) -> RunView:
 def store_for(
     data: Dataset, features: Features, folder: str, runner: Runner, private: bool = False
 ) -> Store:
+    """Returns a store that has the data as the model reads it, and builds one if need be."""
     like, store = features.like, store_of(data)
     if store and private:
         reading.check_no_inferred_reading(store, features.columns)
-    if store and all(_serves(store.column(name), like[name]) for name in features.columns):
+    if store and all(_is_compatible(store.column(name), like[name]) for name in features.columns):
         return store
     predicted = features.objective.labels if features.objective else ()
     aligned = other_data.aligned(data, features, features.columns, predicted)
@@ -262,8 +275,8 @@ def _warn_of_new_values(store: Store, features: Features) -> None:
         other_data.warn_of_new_values(category, counts)
 
 
-def _serves(column: Column, wanted: Column) -> bool:
-    """Whether a store's column needs no more than a conversion between types of number."""
+def _is_compatible(column: Column, wanted: Column) -> bool:
+    """Returns whether a stored column needs at most a conversion between types of number."""
     exact = (STRING, np.dtype(np.uint8)) if wanted.shape else (STRING,)
     same_type = column.dtype == wanted.dtype or not {column.dtype, wanted.dtype} & set(exact)
     same_type &= column.summary.name_lists == wanted.summary.name_lists
@@ -273,7 +286,7 @@ def _serves(column: Column, wanted: Column) -> bool:
 def _scoring(
     run: StoredRun, weights: Mapping[str, Array], how: OnEachClient, gather: Callable[[Any], Any]
 ) -> Computation:
-    """Gives what `gather` makes of the totals at the clients."""
+    """Returns a computation that scores the model at each client, and then applies `gather`."""
     score = run.directory.read_computation("score")
     first = run.directory.read_computation(rounds.FIRST_CLIENT_STATE) if how.own_model else None
 
@@ -291,7 +304,7 @@ def _scoring(
 
 
 def _gather(objective: Objective, each_client: bool, totals: Any) -> Any:
-    """The overall totals. For `each_client`, those and each client's metrics."""
+    """Returns the totals over all clients, and with `each_client` also every client's metrics."""
     found = {"test": federated_sum(totals), "spread": spread.gather(objective, totals)}
     if not each_client:
         return found

@@ -1,4 +1,4 @@
-"""The one way from a spec to its run, for Python and the command line."""
+"""Takes a spec to its run. Both Python and the command line go through here."""
 
 import logging
 from functools import partial
@@ -27,8 +27,9 @@ _log = logging.getLogger(__name__)
 
 
 def execute(spec: RunSpec, progress: Watchers = None) -> "Run":
-    """Starts the run, or goes on with it, until it has its rounds or is left to a detached job."""
-    runner = Runner(spec.beam_flags)  # first, since its flags may locate the runs
+    """Starts or resumes the run. Returns when it has ended, or when a detached job has it."""
+    # The runner comes first, because its flags may say how to reach the bucket of the runs.
+    runner = Runner(spec.beam_flags)
     spec = with_starting_run(spec)
     if spec.detach:
         _detach(spec, runner)
@@ -39,19 +40,21 @@ def execute(spec: RunSpec, progress: Watchers = None) -> "Run":
             except KeyboardInterrupt:
                 write_model_of_stopped(directory.path)
                 raise
-    from beamfed.workflows.run import Run  # only now, so that round 1 does not wait for it
+    # This import is slow, so it comes last, where the first round does not wait for it.
+    from beamfed.workflows.run import Run
 
     return Run(spec.out)
 
 
 def explain(spec: RunSpec) -> dict[str, Any]:
-    """What a round would do. Files are partitioned locally, in a temporary folder."""
+    """Describes what a round would do. Files are partitioned locally, in a temporary folder."""
     runner, spec = Runner(), with_starting_run(spec)
     with scratch_folder(runner) as folder:
         return explain_plan(set_up(spec, RunDirectory(folder), partial(build_store, runner=runner)))
 
 
 def _detach(spec: RunSpec, runner: Runner) -> None:
+    """Submits one job that runs without a driver, and returns without waiting for it."""
     runner.check_detachable()
     import_beam()
     from beamfed.workflows.whole_run import prepare
@@ -64,7 +67,7 @@ def _detach(spec: RunSpec, runner: Runner) -> None:
             _log.info("The run already has %d rounds, so no job is submitted.", submission.done)
             return
         submission.permit.take()
-    # The lock is free by now, since the job's first step takes it.
+    # We release the folder's lock before submitting, because the job's first step takes it.
     with submission.permit.driving():
         whole_run = submission.transform(distributed=not runner.is_direct)
         job = job_for(runner, lambda first: first | whole_run, spec.backend, name=directory.path)

@@ -1,4 +1,4 @@
-"""What a round would do, told from its setup."""
+"""Describes what a round would do, without running it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,13 +13,16 @@ from beamfed.workflows.starting import Setup
 
 
 def explain_plan(setup: Setup) -> dict[str, Any]:
-    """Bytes are None where they depend on the data."""
+    """Returns a round's type, its stages, and the bytes to and from each client.
+
+    A number of bytes is None if it depends on the data.
+    """
     comp = setup.computations["next"]
     parts = split(comp.function)
-    # A stand-in secret, since a private run has none before it starts.
+    # A private run has no secret key before it starts, so we sample with a stand-in.
     scope = Scope(setup.spec.seed, 1, secret=lambda: bytes(32))
     groups = setup.cohort.groups(scope, Engine(comp.function).grouping(setup.spec.work_units))
-    names = (a.name + " (secure)" * a.secure for a in parts.aggregations)
+    names = (f"{a.name} (secure)" if a.secure else a.name for a in parts.aggregations)
     stages = {
         "SampleCohort": f"{sum(map(len, groups)):,} clients in {len(groups):,} groups",
         "ClientWork": f"ParDo: {_ops(parts.work)} at each client",
@@ -39,7 +42,7 @@ def explain_plan(setup: Setup) -> dict[str, Any]:
 
 def _ops(function: Function) -> str:
     count = sum(op.type != "Const" for op in function.walk())
-    return f"{count} op{'s' * (count != 1)}"
+    return "1 op" if count == 1 else f"{count} ops"
 
 
 def _bytes(leaves: Sequence[Type]) -> int | None:

@@ -1,4 +1,7 @@
-"""`export`: chooses one of a run's states, holds it to a gate, and writes its model."""
+"""`export`: chooses one of a run's states, checks it, and writes its model.
+
+The checks are called the gate. They are the conditions of `require` and `no_worse_than`.
+"""
 
 import logging
 import math
@@ -26,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSpec:
-    """`Run.export` describes the fields."""
+    """The arguments of an export. `Run.export` describes the fields."""
 
     file: files.PathLike
     round: int | str | None = None
@@ -38,12 +41,12 @@ class ExportSpec:
     epsilon: float | None = None
     delta: float | None = None
     budget: files.PathLike | None = None
-    as_client: str | None = None  # in Python, `Run.as_client`
+    as_client: str | None = None  # For the command line. Python uses `Run.as_client`.
     beam_flags: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         check_suffix(self.file)
-        _ = self.conditions  # refuses a malformed one
+        _ = self.conditions  # Parsing refuses a malformed condition.
         if self.round is not None:
             check_round(self.round)
         check_not_negative("`tolerance`", self.tolerance)
@@ -81,6 +84,8 @@ class ExportSpec:
 
 
 class Exported(NamedTuple):
+    """What an export wrote. `unchanged` says that the files already held this model."""
+
     files: list[str]
     round: int
     conditions: list[dict[str, Any]]
@@ -88,6 +93,7 @@ class Exported(NamedTuple):
 
 
 def export(run: RunView, spec: ExportSpec) -> Exported:
+    """Writes the chosen state's model, or raises `GateError` if it does not pass the gate."""
     run = run if spec.as_client is None else run.as_client(spec.as_client)
     folder, _, name = files.absolute(spec.file).rpartition("/")
     if name == FILE_IN_RUN and is_run(folder) and (folder != run.path or spec.round or run._client):
@@ -98,7 +104,7 @@ def export(run: RunView, spec: ExportSpec) -> Exported:
     if spec.is_gate and not is_numbered and (status := run.status) != "finished":
         raise GateError(
             f"{run.path} has the status {status}, not finished, so nothing was written. To judge "
-            "one of its states all the same, name that with `round=N`.",
+            "one of its states all the same, name the round with `round=N`.",
             {"status": status},
         )
     scores, gate = Scores(run, spec.test, spec.beam_flags), None
@@ -127,7 +133,10 @@ def export(run: RunView, spec: ExportSpec) -> Exported:
 
 
 def _check_privacy(run: RunView, spec: ExportSpec, scores: Scores) -> None:
-    """Whether a model is written, and which, would tell of the figures that decided it."""
+    """Refuses a private run's gate if it would decide by figures that have no noise.
+
+    Whether a model is written, and which one, reveals something of the figures that decided it.
+    """
     for condition in spec.conditions:
         is_known = condition.metric == "round" or condition.metric.startswith((TEST, "privacy/"))
         if not (is_known or stored(run).manifest.facts.public):
@@ -154,7 +163,10 @@ def _chosen(run: RunView, wanted: int | str | None, scores: Scores) -> RunView:
 
 
 def _best(run: RunView, kept: Sequence[int], scores: Scores) -> RunView:
-    """For a run that chose none by validation. Of equals, the latest."""
+    """Returns the kept state with the best test metric, and the latest one if several tie.
+
+    This is for a run that did not choose a best round on validation rows.
+    """
     metric, sign = main_metric(run)
     found = {n: scores.of(at_round(run, n), [metric]).get(metric, math.nan) for n in kept}
     finite = [(sign * value, number) for number, value in found.items() if math.isfinite(value)]
@@ -171,16 +183,18 @@ def _best(run: RunView, kept: Sequence[int], scores: Scores) -> RunView:
 def _required(
     run: RunView, state: RunView, spec: ExportSpec, scores: Scores
 ) -> list[dict[str, Any]]:
+    """Returns the verdict on each condition of `require`."""
     if not (required := spec.conditions):
         return []
-    # What the whole run has spent counts, whichever state is chosen.
+    # The privacy that the whole run has spent counts, whichever state is chosen.
     spent = {f"privacy/{name}": x for name, x in run.summary().get("privacy", {}).items()}
     found = scores.of(state, [condition.metric for condition in required]) | spent
-    # The history's other test metrics have no private form.
+    # A private gate cannot use the history's test metrics, which have no noise.
     history = [] if spec.epsilon is not None else run.history
     known = {name for row in history for name in row} | found.keys()
     for condition in required:
-        # A name of which the run has others alike is a slip. Otherwise the gate just fails.
+        # An unknown name is taken for a typing mistake. But if the run has no test metrics or no
+        # privacy metrics at all, a condition on one of them simply fails.
         side = condition.metric.partition("/")[0]
         is_absent_side = side in ("test", "privacy") and not any(
             name.startswith(f"{side}/") for name in known
@@ -192,6 +206,7 @@ def _required(
 
 
 def _compared(state: RunView, spec: ExportSpec, scores: Scores) -> list[dict[str, Any]]:
+    """Returns the verdict on `no_worse_than`, or an empty list if there is no run to compare."""
     if spec.no_worse_than is None:
         return []
     if (path := latest.named_run(spec.no_worse_than, beside=state.path)) is None:
@@ -212,7 +227,7 @@ def _compared(state: RunView, spec: ExportSpec, scores: Scores) -> list[dict[str
 def _check_comparable(run: RunView, other: RunView) -> None:
     def measured(run: RunView) -> object:
         features, (metric, _) = stored(run).features, main_metric(run)
-        if metric == f"{TEST}loss":  # which is in the units of the run's own scales
+        if metric == f"{TEST}loss":  # A loss depends on how the run scales its columns.
             return features.to_json()
         assert features.objective is not None
         return metric, features.objective.kind, sorted(map(fold, features.objective.reads))

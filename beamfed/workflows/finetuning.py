@@ -21,7 +21,7 @@ _ALL_ROWS = np.iinfo(np.int32).max
 
 @dataclass(frozen=True)
 class Finetuning:
-    """Plain SGD on the rows that a run with `hold_out='rows'` trains on."""
+    """Plain SGD at each client, on the rows that a run with `hold_out='rows'` would train on."""
 
     epochs: int
     rate: float | None = None
@@ -32,7 +32,7 @@ class Finetuning:
             check_positive("`finetune_lr`", self.rate)
 
     def adapted(self, run: StoredRun, weights: Weights, rows: Rows) -> tuple[Weights, Rows]:
-        """At a client: its fine-tuned weights, and the rows that they have not seen."""
+        """Returns one client's fine-tuned weights, and its rows that they were not trained on."""
         if TRAINING_LOSS not in run.manifest.provenance.plan:
             raise InputError(
                 f"{run.path} has no loss to fine-tune on. If an older beamfed trained it, start a "
@@ -44,8 +44,9 @@ class Finetuning:
         others = {name: weight for name, weight in weights.items() if name not in start}
         if not (rate := self.rate or run.manifest.facts.client_rate):
             raise InputError(
-                f"{run.path} has no plain rate of SGD to fine-tune with. A regression's default is "
-                "damped, and other optimizers and processes have none. Give `finetune_lr`."
+                f"{run.path} has no plain rate of SGD to fine-tune with. A regression's default "
+                "step is damped, and other optimizers and processes have no such rate. Give "
+                "`finetune_lr`."
             )
         size = min(run.manifest.settings.get("batch_size", _USUAL_BATCH) or _ALL_ROWS, _ALL_ROWS)
         seen = run.features.packed_rows(rows_in(Population(1, "train"), rows))
@@ -53,9 +54,8 @@ class Finetuning:
         def step(carry: Any, batch: Any) -> Any:
             own, key = carry
             gradients = grad(lambda own: loss(own, others, batch, key))(own)
-            return tree.map_structure(lambda w, g: w - rate * g, own, gradients), ops.fold_in(
-                key, 0
-            )
+            stepped = tree.map_structure(lambda w, g: w - rate * g, own, gradients)
+            return stepped, ops.fold_in(key, 0)
 
         def epoch(carry: Any, index: Value) -> Any:
             order = ops.fold_in(ops.random_key("shuffle"), index)
@@ -66,7 +66,7 @@ class Finetuning:
 
 
 def rows_in(side: Population, rows: Rows) -> Rows:
-    """At a client that has all its rows: those that belong to this side."""
+    """Returns those of a client's rows that belong to `side`. `rows` must be all of them."""
     places = ops.cast(ops.arange(rows.count()) + 1, np.float64)
     chosen = ops.flatnonzero(side.has_rows(places))
     return Rows.of(tree.map_structure(lambda x: ops.take(x, chosen, 0), rows.stack()))

@@ -1,4 +1,4 @@
-"""`forget`: taking clients out of a store, or out of all that a run holds."""
+"""`forget`: removes clients from a store, or from everything that a run holds."""
 
 import json
 import logging
@@ -39,19 +39,20 @@ def forget(
 ) -> dict[str, Any]:
     """Removes clients from a store, or from a run's data, clients' states and tables of results.
 
-    Trained models are not changed. After a kill, the same call finishes the work.
+    Trained models are not changed. If the process is killed, the same call finishes the work.
 
     Args:
-      clients: A file with one id a line, or a list of ids.
-      encoding: Of that file, if it is not in UTF-8, UTF-16 or Windows-1252.
+      path: The folder of a store or a run.
+      clients: A file with one id on each line, or a list of ids.
+      encoding: The encoding of that file, if it is not UTF-8, UTF-16 or Windows-1252.
 
     Returns:
-      The numbers of `clients` and of their rows (`examples`) that were removed, the ids that were
-      `not_found`, and the stores and files that were `rewritten`.
+      A dict with the numbers of `clients` and of their rows (`examples`) that were removed, the ids
+      that were `not_found`, and the stores and files that were `rewritten`.
     """
     runner, folder = Runner(beam_flags), files.absolute(path)
     check_scheme(folder)
-    Settings(encoding=encoding)  # refuses an unknown one
+    Settings(encoding=encoding)  # This refuses an unknown encoding.
     given = (
         read_ids(clients, encoding) if isinstance(clients, str | os.PathLike) else as_ids(clients)
     )
@@ -85,7 +86,10 @@ def forget(
 
 
 def _forget_in_run(path: str, ids: Sequence[str], runner: Runner) -> dict[str, Removed]:
-    """The folder may have no manifest yet, if the run was killed before its first round."""
+    """Removes the clients from a run's folder, and returns what was removed from each path.
+
+    The folder may have no manifest yet, if the run was killed before its first round.
+    """
     if is_run(path) and RunView(path).status == "running":
         raise InputError(f"{path} is running. Wait for it or stop it, and then forget its clients.")
     removed, wanted = {}, set(ids)
@@ -93,15 +97,17 @@ def _forget_in_run(path: str, ids: Sequence[str], runner: Runner) -> dict[str, R
         is_ours = is_run(path) or files.exists(files.join(path, ownership.MARK))
         for copy in (files.join(path, name) for name in _COPIES):
             if is_store(copy):
-                removed[copy] = forget_in_store(copy, ids, runner, lambda f: _unname(path, f))
+                removed[copy] = forget_in_store(
+                    copy, ids, runner, lambda f: _redact_manifest(path, f)
+                )
             elif files.exists(files.join(copy, ownership.MARK)):
                 _delete_unfinished(copy)
         if is_ours:
-            for name in ("keys", SUBMITTED):  # the next command makes them again
+            for name in ("keys", SUBMITTED):  # The next command writes these again.
                 files.delete_tree(files.join(path, name))
             _clear_error(path, wanted)
         for table in _tables_in(path):
-            if (found := tables.drop_clients(table, wanted, _naming(path))) is None:
+            if (found := tables.drop_clients(table, wanted, _client_columns_of(path))) is None:
                 _log.warning("%s does not say whose rows it has, so it is left as it is.", table)
             removed[table] = Removed(found or [], 0)
         for name in files.list_names(records := files.join(path, "records")) if is_ours else ():
@@ -115,38 +121,39 @@ def _forget_in_run(path: str, ids: Sequence[str], runner: Runner) -> dict[str, R
     return removed
 
 
-def _naming(path: str) -> tuple[str, ...]:
+def _client_columns_of(path: str) -> tuple[str, ...]:
     return client_columns(RunDirectory(path).read_manifest().facts.client) if is_run(path) else ()
 
 
 def _delete_unfinished(copy: str) -> None:
-    """A copy that a kill left half built holds rows, and no run has read it."""
+    """Deletes a half-built copy of the data. It holds clients' rows, and no run has read it."""
+    # An attempt clears away the files of dead attempts, so an empty one is enough.
     with attempts.driven(copy):
         pass
 
 
-def _unname(path: str, ids: Collection[str]) -> None:
-    """Takes the files that are named after these clients out of the run's manifest."""
+def _redact_manifest(path: str, ids: Collection[str]) -> None:
+    """Blanks out the paths in the run's manifest that are named after these clients."""
     if not is_run(path):
         return
 
-    def unnamed(saved: Any, is_data: bool = False) -> Any:
+    def redacted(saved: Any, is_data: bool = False) -> Any:
         if isinstance(saved, dict):
-            return {key: unnamed(value, key == "data") for key, value in saved.items()}
+            return {key: redacted(value, key == "data") for key, value in saved.items()}
         if isinstance(saved, list):
-            return [unnamed(item, is_data) for item in saved]
+            return [redacted(item, is_data) for item in saved]
         return FORGOTTEN if is_data and isinstance(saved, str) and mentions(saved, ids) else saved
 
-    RunDirectory(path).read_manifest()  # refuses a newer format
+    RunDirectory(path).read_manifest()  # This refuses a run in a newer format.
     manifest = tfrecord.read_message(pb.RunManifest, file := files.join(path, MANIFEST))
     before = [json.loads(text or "null") for text in (manifest.spec, manifest.notes)]
-    if (after := unnamed(before)) != before:
+    if (after := redacted(before)) != before:
         manifest.spec, manifest.notes = map(json.dumps, after)
         tfrecord.write_message(file, manifest)
 
 
 def _clear_error(path: str, ids: Collection[str]) -> None:
-    """The message of a failed round may name the client that it failed on."""
+    """Blanks out the run's stored error message if it names one of these clients."""
     try:
         with files.open_read(file := files.join(path, OUTCOME_FILE)) as stream:
             outcome = dict(json.load(stream))
@@ -157,7 +164,7 @@ def _clear_error(path: str, ids: Collection[str]) -> None:
 
 
 def _tables_in(folder: str, passed_over: Collection[str] = _OWN_FOLDERS) -> Iterator[str]:
-    """The tables that `evaluate` and `predict` wrote. It removes any that a kill left partial."""
+    """Yields the tables that `evaluate` and `predict` wrote, and deletes any partial files."""
     for name in files.list_names(folder):
         path = files.join(folder, name)
         if name in passed_over or os.path.islink(path):

@@ -1,4 +1,4 @@
-"""Notices when training has diverged. A damaged commit has no metrics, and is passed over."""
+"""Notices when training has diverged. A damaged commit has no metrics, so it is skipped."""
 
 import logging
 import math
@@ -16,15 +16,16 @@ _RECENT_ROUNDS = 3
 _GROWTH = 100
 # A cross-entropy, or the squared error of a standardized label, starts within this range.
 _USUAL_FIRST_LOSS = (1, 10)
-_HUGE_LOSS = 1e9  # more than one outlying row can explain
+_HUGE_LOSS = 1e9  # A single outlying row cannot explain a loss above this.
 _ADVICE = "Try a lower `client.rate` or `server.rate`, in a new `out`."
 _log = logging.getLogger(__name__)
 
 
 def screen(state: Sequence[Any] | None, metrics: Metrics) -> dict[str, Any]:
-    """Stands before the commit of a training round, and gives the metrics that may be committed.
+    """Checks a round before it is committed, and returns the metrics that may be committed.
 
-    `state` is the round's new state, or None after an evaluation.
+    `state` is the round's new state, or None after an evaluation. A state that is not finite raises
+    `DivergedError`.
     """
     for leaf in map(np.asarray, state or ()):
         if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
@@ -33,12 +34,14 @@ def screen(state: Sequence[Any] | None, metrics: Metrics) -> dict[str, Any]:
             )
     kept = dict(metrics)
     if kept.get("train/examples") == 0:
-        kept.pop("train/loss", None)  # the mean of nothing is 0, which reads as a perfect fit
+        # The mean over no examples is 0, which would look like a perfect fit.
+        kept.pop("train/loss", None)
     for name, value in metrics.items():
         side = name.partition("/")[0]
         if side in ("train", "test") and isinstance(value, float) and not math.isfinite(value):
             del kept[name]
-            # Where the model knows none of the labels, there is no loss, and no right answer.
+            # If the model knows none of the labels, the loss is NaN and the accuracy is 0. That is
+            # not an overflow.
             is_undefined = math.isnan(value) and metrics.get(f"{side}/accuracy") == 0
             if name == f"{side}/loss" and not is_undefined:
                 kept[f"{side}/overflowed"] = 1
@@ -46,7 +49,7 @@ def screen(state: Sequence[Any] | None, metrics: Metrics) -> dict[str, Any]:
 
 
 def stop_if_hopeless(commit: Commit, history: History) -> None:
-    """Spares the remaining rounds of a run whose clients are all dropped, round after round."""
+    """Raises if all clients were dropped in several rounds in a row, to save the later rounds."""
     if commit.round < _RECENT_ROUNDS or not _dropped_all(commit.metrics):
         return
     earlier = history.read_span(range(commit.round - _RECENT_ROUNDS + 1, commit.round))
@@ -58,7 +61,11 @@ def stop_if_hopeless(commit: Commit, history: History) -> None:
 
 
 def check_ending(history: Sequence[Metrics], has_usual_loss: bool) -> None:
-    """Raises if a run ended diverged. The loss of k-means, or a user's, has no usual size."""
+    """Raises if a run had diverged when it ended.
+
+    `has_usual_loss` is False for k-means and for a user's own loss, whose normal size we do not
+    know. The size of the loss is then not judged.
+    """
     last = history[-1]
     if _dropped_all(last):
         cause = "every client's update was non-finite in the last round"
@@ -75,7 +82,7 @@ def check_ending(history: Sequence[Metrics], has_usual_loss: bool) -> None:
 
 
 def _warn_if_idle(history: Sequence[Metrics]) -> None:
-    """Of a run that ended well, but did not do what its settings suggest."""
+    """Warns of a run that ended without error, but did not do what its settings suggest."""
 
     def was_never(name: str) -> bool:
         return {row[name] for row in history if name in row} == {0}
@@ -87,8 +94,8 @@ def _warn_if_idle(history: Sequence[Metrics]) -> None:
         return
     if was_never("train/attackers"):
         _log.warning(
-            "No attacker took part. Each client is one with the chance `attackers`, so among few "
-            "clients there may be none. Raise it, or try another `seed`."
+            "No attacker took part. Each client is an attacker with the probability `attackers`, "
+            "so among few clients there may be none. Raise it, or try another `seed`."
         )
     if history[-1].get("test/recall") == 0 and "test/precision" not in history[-1]:
         _log.warning(
@@ -102,6 +109,7 @@ def _dropped_all(metrics: Metrics) -> bool:
 
 
 def _blown_up_loss(history: Sequence[Metrics]) -> float | None:
+    """Returns the last loss if it has grown far beyond the first one, and otherwise None."""
     worst: float = max(history[-1].get(name, 0.0) for name in ("train/loss", "test/loss"))
     if worst > _HUGE_LOSS:
         return worst
@@ -109,7 +117,7 @@ def _blown_up_loss(history: Sequence[Metrics]) -> float | None:
     if not losses:
         return None
     limit = _GROWTH * float(np.clip(losses[0], *_USUAL_FIRST_LOSS))
-    # One cohort with an outlier is no divergence, unless the test data shows it too.
+    # One cohort may just hold an outlier, so a high loss must last, or show in the test loss too.
     lasting = statistics.median_high(losses[-_RECENT_ROUNDS:])
     confirmed = min(losses[-1], history[-1].get("test/loss", 0.0))
     return losses[-1] if min(losses[-1], max(lasting, confirmed)) > limit else None

@@ -19,23 +19,23 @@ _log = logging.getLogger(__name__)
 
 
 def is_by_position(settings: Mapping[str, Any]) -> bool:
-    """Whether these are the settings of a run that held data out as release 1 did."""
+    """Returns whether these are the settings of a run that held data out as release 1 did."""
     return settings.get("test") == "held out" and "hold_out" not in settings
 
 
 def inherited_mode(earlier: Manifest, asked: Mode | None) -> Mode | None:
-    """Warns where a run that starts from an earlier one may be tested on what that one saw."""
+    """Returns the hold-out mode for a run that starts from `earlier`, or None to leave it open.
+
+    It warns if the new run may be tested on data that the earlier run trained on.
+    """
     mode: Mode | None = earlier.settings.get("hold_out")
     if is_by_position(earlier.settings):
         # Release 1 left at least eight clients to train whenever it held clients out. With eight
         # or nine the mode cannot be told, and then the choice is left to the new data.
-        mode = (
-            "rows"
-            if earlier.facts.clients < 8
-            else "clients"
-            if earlier.facts.clients > 9
-            else None
-        )
+        if earlier.facts.clients < 8:
+            mode = "rows"
+        elif earlier.facts.clients > 9:
+            mode = "clients"
     if mode is None:
         cause = "does not record what it held out, if anything"
     elif asked not in (None, mode):
@@ -53,7 +53,11 @@ def inherited_mode(earlier: Manifest, asked: Mode | None) -> Mode | None:
 
 
 def split(store: Store, mode: Mode, spare_folder: str, capped: bool = True) -> Sides:
-    """A private test is not `capped`, since one client would then decide who else is in it."""
+    """Divides the store into a training side and a test side.
+
+    `capped` limits the number of test clients. A private test must not be capped, because one
+    client's presence would then decide which others are in it.
+    """
     most = holdout.MOST_TEST_CLIENTS if capped else store.clients
     if mode == "rows":
         return holdout.hold_out_rows(store, most)
@@ -61,7 +65,7 @@ def split(store: Store, mode: Mode, spare_folder: str, capped: bool = True) -> S
 
 
 def choose(store: Store, spare_folder: str, private: bool) -> Mode:
-    """A private run goes by the number of clients alone, which it takes as public."""
+    """Returns the default mode. A private run uses only the number of clients, which is public."""
     mode = holdout.usual_mode(store)
     if mode == "clients" and not private and not all(split(store, mode, spare_folder)):
         _log.warning(
@@ -72,7 +76,10 @@ def choose(store: Store, spare_folder: str, private: bool) -> Mode:
 
 
 def warn_of_float_ids(store: Store) -> None:
-    """pandas writes whole numbers so once a cell is blank, and then every client is a new one."""
+    """Warns of ids such as `7.0`, which name another client than `7` does.
+
+    pandas writes whole numbers in that way as soon as one cell of their column is blank.
+    """
     ids = store.read(range(min(store.clients, _IDS_SEEN)), []).ids
     if all(re.fullmatch(r"\d+\.0", client) for client in ids):
         _log.warning(
@@ -92,7 +99,7 @@ def check_validation(store: Store, validation: Population) -> None:
 
 
 def check_sides(sides: Sides, mode: Mode, asked: bool) -> None:
-    """An empty test side is an error only for a user who asked for this mode."""
+    """Refuses an empty training side. An empty test side is an error only if the user `asked`."""
     other = "rows" if mode == "clients" else "clients"
     advice = f"Give `hold_out={other!r}`, `test` data, or `eval_every=0`."
     if not sides.train:

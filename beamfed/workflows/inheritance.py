@@ -1,4 +1,4 @@
-"""What a training run takes from the run that it starts from: features and state."""
+"""What a training run takes from the run of `init_from`: its features and its state."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -25,8 +25,12 @@ from beamfed.workflows.starting import GetStore
 
 
 def inherited_features(facts: Facts, data: Dataset, algorithm: Algorithm) -> Features:
+    """Returns the earlier run's features, and refuses settings that contradict them."""
     if (features := facts.features) is None:
-        raise InputError("`init_from` takes a run that `beamfed train` made, and this is another.")
+        raise InputError(
+            "`init_from` takes a run that `beamfed train` made, and this run was made in another "
+            "way."
+        )
     if algorithm.labelled != (features.objective is not None):
         raise InputError("`init_from` cannot go between k-means and a model. Leave it out.")
     labels, given = predicted_columns(features), label_columns(data)
@@ -52,7 +56,7 @@ def _uses(data: Dataset, name: str) -> bool:
 
 
 def partition_like(features: Features, data: Dataset, folder: str, get_store: GetStore) -> Store:
-    """Reads files as the earlier data was read, whatever their own cells suggest."""
+    """Builds a store with the earlier data's column types, whatever the new cells suggest."""
     data = with_training_split(data)
     if data.label is None and features.objective and features.objective.labels:
         data = dataclasses.replace(data, label=label_setting(features.objective.labels))
@@ -67,7 +71,7 @@ def partition_like(features: Features, data: Dataset, folder: str, get_store: Ge
 
 
 def built_in_model_of(*paths: files.PathLike) -> Model | None:
-    """The model of the first of these that is a run, if it is built in with its default sizes."""
+    """Returns the model of the first path that is a run, if it is built in with default sizes."""
     for path in filter(is_run, paths):
         stored = StoredRun(path).manifest.settings.get("model")
         usual = (getattr(models, name)() for name in models.__all__)
@@ -76,9 +80,10 @@ def built_in_model_of(*paths: files.PathLike) -> Model | None:
 
 
 def inherited_state(earlier: StoredRun, program: Program) -> dict[str, Any]:
-    """The weights, and each other part that the new algorithm keeps in the same form.
+    """Returns the first state of a run that starts from `earlier`.
 
-    Rounds count from zero again, so that a schedule starts over.
+    It has the earlier weights, and each other part of the earlier state that has the same name and
+    type under the new algorithm. Rounds count from zero again, so that a schedule starts over.
     """
     found, fresh, weights = earlier.state(), program.state, earlier.weights()
     frozen = program.frozen.arrays if program.frozen else {}

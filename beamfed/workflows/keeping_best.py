@@ -1,4 +1,4 @@
-"""From `keep_best` and `patience` to the rule by which a run chooses among its rounds."""
+"""Turns `keep_best` and `patience` into the rule by which a run chooses its best round."""
 
 import logging
 
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 def main_metric(features: Features) -> tuple[str, int]:
-    """Its name, with 1 if higher is better and -1 if lower is."""
+    """Returns the task's main metric, and its sign: 1 if higher is better, and -1 if lower is."""
     objective = features.objective
     if objective is None or not objective.metric:
         return "loss", -1
@@ -40,6 +40,7 @@ def choice_for(spec: TrainSpec, features: Features, evaluate: Computation) -> Ch
 
 
 def _named(text: str, known: list[str]) -> tuple[str, int]:
+    """Returns the metric and the sign that a value of `keep_best`, such as `min:loss`, means."""
     direction = text[:3] if text.startswith(("min:", "max:")) else ""
     given = text[4:] if direction else text
     name = given.removeprefix(TEST).removeprefix(VALIDATION)

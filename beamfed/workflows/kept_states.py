@@ -1,4 +1,4 @@
-"""A run as it was after an earlier round, of which it has kept the state."""
+"""Opens a run as it was after an earlier round whose state it has kept."""
 
 from typing import TypeVar
 
@@ -21,6 +21,7 @@ def kept_rounds(run: RunView) -> list[int]:
 
 
 def kept_state(run: _View, wanted: int | str) -> _View:
+    """Returns the run as it was after round `wanted`, which is a number or "best"."""
     check_round(wanted)
     number = run.best_round if isinstance(wanted, str) else wanted
     if number is None:
@@ -34,6 +35,7 @@ def kept_state(run: _View, wanted: int | str) -> _View:
 
 
 def at_round(run: _View, number: int) -> _View:
+    """Returns the run as it was after round `number`, without checking that the state is kept."""
     earlier = type(run)(run.path)
     stored(earlier).commits = stored(run).commits[:number]
     earlier._client = run._client

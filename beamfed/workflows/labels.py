@@ -1,6 +1,7 @@
-"""Notices data whose labels are not the model's.
+"""Notices data whose labels are not among the model's classes.
 
-It speaks only on the terminal, since a private run's files take nothing from the summaries.
+The findings are only logged, because they come from the store's summaries, and nothing from those
+may reach a private run's files.
 """
 
 import logging
@@ -20,7 +21,8 @@ _log = logging.getLogger(__name__)
 
 
 def warn_of_others(features: Features, store: Store, what: str) -> None:
-    for label, others, _ in _compared(features, store):
+    """Warns of labels that the model does not know. `what` names the data in the warning."""
+    for label, others, _ in _unknown_values(features, store):
         _log.warning(
             "%s has labels that are not among the model's classes (%s): %s. %s",
             *(what, listing(label.known_labels or (), 5), listing(sorted(others), 5)),
@@ -30,7 +32,7 @@ def warn_of_others(features: Features, store: Store, what: str) -> None:
 
 def check_test_data(features: Features, store: Store) -> None:
     """Refuses test data on which most answers would be wrong whatever the model learnt."""
-    for label, others, total in _compared(features, store):
+    for label, others, total in _unknown_values(features, store):
         if 2 * sum(others.values()) > total:
             raise InputError(
                 f"Most of the test data has labels that training does not. Training has: "
@@ -39,8 +41,10 @@ def check_test_data(features: Features, store: Store) -> None:
             )
 
 
-def _compared(features: Features, store: Store) -> Iterator[tuple[Objective, dict[str, int], int]]:
-    """Each label that has other values than its classes, their counts, and the count of all."""
+def _unknown_values(
+    features: Features, store: Store
+) -> Iterator[tuple[Objective, dict[str, int], int]]:
+    """Yields each label that has unknown values, their counts, and the count of all its values."""
     for label in features.objective.by_label if features.objective else ():
         if (known := label.known_labels) is None:
             continue

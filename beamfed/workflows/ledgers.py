@@ -1,4 +1,4 @@
-"""A new run's ledger, with all that the runs before it have spent."""
+"""Opens a new run's privacy ledger, which includes what the runs before it have spent."""
 
 import logging
 from typing import NamedTuple
@@ -19,11 +19,14 @@ _log = logging.getLogger(__name__)
 
 
 class Spent(NamedTuple):
-    ledger: Ledger  # closed
+    """The privacy that earlier runs have spent, and the unit that they protected."""
+
+    ledger: Ledger  # It is closed, so it takes no more rounds.
     unit: Unit
 
 
 def unit_of(store: Store) -> Unit:
+    """Returns what counts as one client in this store, which is the unit that privacy protects."""
     settings = saved_settings(store)
     if settings.get("split_into"):
         return Unit(split_into=settings["split_into"])
@@ -32,7 +35,10 @@ def unit_of(store: Store) -> Unit:
 
 
 def _check_charged(run: StoredRun) -> None:
-    """A run is charged just before its first round, and holds its estimates earlier than that."""
+    """Refuses a run that may not have been charged to its budget yet.
+
+    A run is charged just before its first round, but it stores its private estimates earlier.
+    """
     if (ledger := run.manifest.facts.ledger) and ledger.budget and not run.rounds_spent:
         raise InputError(
             f"{run.path} has finished no round, and may not have been charged to its budget yet. "
@@ -41,9 +47,10 @@ def _check_charged(run: StoredRun) -> None:
 
 
 def spent_by(run: StoredRun) -> Spent | None:
-    """What it spent, or the last private run that it descends from."""
+    """Returns what the run spent, or else what the last private run that it descends from spent."""
     facts, seen = run.manifest.facts, {run.path}
-    # Release 1 did not carry a ledger through a run without privacy, so it is looked up.
+    # Release 1 did not carry a ledger through a run without privacy, so for its runs we follow
+    # `init_from` back to the last private one.
     while not (facts.ledger or run.manifest.run_id):
         path = run.manifest.settings.get("init_from")
         if not path or path in seen or not is_run(path):
@@ -59,6 +66,7 @@ def spent_by(run: StoredRun) -> Spent | None:
 def new_ledger(
     privacy: Privacy, schedule: Schedule, store: Store, earlier: StoredRun | None
 ) -> Ledger:
+    """Returns the ledger of a new private run, which continues that of `earlier` if it has one."""
     is_public = privacy.public_statistics or store.manifest.public
     from_public = earlier is not None and not earlier.manifest.facts.ledger
     if earlier and from_public and not (privacy.public_init or earlier.manifest.facts.public):
@@ -68,14 +76,14 @@ def new_ledger(
         )
     spent = spent_by(earlier) if earlier else None
     if earlier and spent and spent.unit != (unit := unit_of(store)):
-        # Epsilons for a person and for a site, say, do not add up to one for either.
+        # An epsilon for a person and an epsilon for a site cannot be added up.
         raise InputError(
             f"{earlier.path} protects the clients of {spent.unit.describe()}, and this run those "
             f"of {unit.describe()}, so its ledger cannot carry over. Name the clients as it did."
         )
     caveats = {
         "reproducible": privacy.reproducible,
-        # A run that starts from a public one has that one's features, with all their statistics.
+        # A run that starts from a public run inherits its features, and so their statistics.
         "public_statistics": is_public or from_public,
         "public_init": from_public,
         "old_store": not (is_public or store.manifest.tells_readings),

@@ -1,8 +1,8 @@
-"""Rows that come one at a time, to be read so that none has a say in how another is read.
+"""Groups rows that arrive one at a time, so that no row affects how another is read.
 
-The reader of files settles a column's type from all of its cells: one `1,5` shows that `1,234` has
-a decimal comma. So rows are read together only if their cells have the same types, and a row is
-read alone if it spells a number or a date in any but the plainest way.
+The reader of files decides a column's type from all of its cells. For example, one `1,5` shows that
+`1,234` has a decimal comma. So rows are read together only if their cells have the same types, and
+a row is read alone if it writes a number or a date in any but the plainest way.
 """
 
 import decimal
@@ -28,7 +28,7 @@ _ALONE = object()
 
 @dataclass(frozen=True)
 class LooseRows:
-    """A part that is read as the lines of a JSON Lines file are."""
+    """Rows in memory, as a part of a data set. They are read like the lines of JSON Lines."""
 
     rows: Sequence[Cells]
     name: str
@@ -44,6 +44,8 @@ class LooseRows:
 
 
 class Sorter:
+    """Picks the cells that a model needs from each row, and groups rows that read alike."""
+
     def __init__(self, request: Request, keep: Sequence[str], warn: Callable[[str], None]) -> None:
         self._request, self._warn = request, warn
         self._inputs = request.settings.features or ()
@@ -58,7 +60,7 @@ class Sorter:
         self._layout = functools.lru_cache(maxsize=256)(self._find_layout)
 
     def cells_of(self, row: Any) -> Cells:
-        """The cells that are read, under the model's names. An absent one is None."""
+        """Returns the cells to read, under the model's column names. An absent cell is None."""
         if (fields := _fields(row)) is None:
             raise InputError(
                 f"A row must be a dict, a beam.Row or a named tuple, not a {type(row).__name__}. "
@@ -68,7 +70,7 @@ class Sorter:
         return {name: _plain(flat.get(key)) for name, key in self._layout(tuple(flat)).items()}
 
     def groups(self, rows: Sequence[Cells]) -> list[list[int]]:
-        """The numbers of the rows that may be read together. A null goes with any type."""
+        """Returns the rows' indexes, in groups that may be read together. A null fits any type."""
         alone, found = list[list[int]](), list[tuple[dict[str, Hashable], list[int]]]()
         known: dict[Hashable, list[int]] = {}
         for at, row in enumerate(rows):
@@ -90,7 +92,7 @@ class Sorter:
                 yield from self._flattened(inner, f"{name}.")
 
     def _find_layout(self, keys: tuple[str, ...]) -> dict[str, str | None]:
-        """For each name that is read, its key in a row that has these keys."""
+        """Maps each column that is read to its key in a row that has these keys."""
         layout: dict[str, str | None] = {}
         present, folded = set(), set(map(fold, self._wanted))
         for key, name in respell(keys, self._wanted).items():
@@ -109,8 +111,9 @@ class Sorter:
         return layout | dict.fromkeys(absent)
 
     def _kind(self, name: str, cell: Any) -> Hashable:
+        """Returns a value that is equal for cells that may be read together, or else `_ALONE`."""
         if isinstance(cell, bytes) and not self._request.like:
-            return _ALONE  # or else a grey picture would gain channels beside one in colour
+            return _ALONE  # Beside a colour picture, a grey one would gain channels.
         if not isinstance(cell, str):
             return _type_of(cell)
         if (kind := wanted_kind(name, self._request)) == "text":
@@ -122,6 +125,7 @@ class Sorter:
 def _group_for(
     kinds: dict[str, Hashable], groups: list[tuple[dict[str, Hashable], list[int]]]
 ) -> list[int]:
+    """Returns the indexes of the first group that these kinds fit, or of a new group."""
     for others, numbers in groups:
         pairs = zip(kinds.values(), others.values(), strict=False)
         if list(kinds) == list(others) and all(a == b or None in (a, b) for a, b in pairs):
@@ -136,7 +140,7 @@ def _type_of(cell: Any) -> Hashable:
         return None
     if type(cell) is float or (type(cell) is int and abs(cell) < 2**53):
         return float
-    if isinstance(cell, decimal.Decimal):  # Arrow gives a column one number of places.
+    if isinstance(cell, decimal.Decimal):  # An Arrow column has a fixed number of decimals.
         return decimal.Decimal, cell.as_tuple().exponent
     if isinstance(cell, list):
         kinds = frozenset(map(_type_of, cell)) - {None}

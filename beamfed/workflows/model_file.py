@@ -1,4 +1,4 @@
-"""A run's model with its guarantee of privacy, and the run's own `model.npz`."""
+"""Adds the privacy guarantee to a run's model, and writes the run's own `model.npz`."""
 
 import contextlib
 import dataclasses
@@ -29,7 +29,10 @@ def write_model(run: RunView, permit: Permit) -> None:
 
 
 def with_guarantee(run: RunView, gate: Mapping[str, Any] | None = None) -> SavedModel:
-    """The model, with its privacy in its description. `gate` is that of a private test."""
+    """Returns the run's model, with its privacy guarantee in its metadata.
+
+    `gate` has the epsilon and delta of the private test that the export passed, if there was one.
+    """
     model, facts = run.saved_model(), stored(run).manifest.facts
     told: dict[str, Any] = {"guarantee": NO_GUARANTEE, "privacy": None}
     if ledger := facts.ledger:
@@ -42,13 +45,15 @@ def with_guarantee(run: RunView, gate: Mapping[str, Any] | None = None) -> Saved
 
 
 def write_model_of_stopped(path: str) -> None:
-    """That of the last round of a run that was interrupted or cancelled, if it has a model."""
+    """Writes the last round's model of a run that was interrupted or cancelled, if it has one."""
     found = outcome.read(path)
     if found is None or found.status != "stopped" or not is_run(path):
         return
-    # The stop is what the user must hear of, and a later attempt writes a model of its own.
+    # An error here must not hide the interruption from the user. A later attempt will write the
+    # model anyway.
     with contextlib.suppress(InputError, OSError, RevokedError):
         run = RunView(path)
         if stored(run).manifest.facts.features and run.round:
-            # Nobody holds the token of a stopped run, and the next attempt replaces it.
+            # We may borrow a stopped run's token: nobody holds it, and the next attempt replaces
+            # it.
             write_model(run, Permit(path, found.keeper, found, found.token))

@@ -1,4 +1,4 @@
-"""A model for Beam's `RunInference`. Importing this imports Beam."""
+"""A model handler for Beam's `RunInference`. Importing this module imports Beam."""
 
 import dataclasses
 import logging
@@ -19,22 +19,23 @@ from beamfed.workflows.predictor import Findings, Predictor, Query
 
 _log = logging.getLogger(__name__)
 _NAME = "The input"
-_MOST_WARNINGS = 20  # from one worker
+_MOST_WARNINGS = 20  # This limit is for each worker.
 
 
 class ModelHandler(base.ModelHandler[Any, base.PredictionResult, Any]):
-    """`rows | RunInference(ModelHandler(model))` predicts from dicts, `beam.Row` or named tuples.
+    """Lets Beam's `RunInference` predict with a run or an exported model.
 
-    Each result's `example` is the row, and its `inference` is a dict with the columns of `predict`.
-    It does not depend on the other rows of the batch.
+    Use it as `rows | RunInference(ModelHandler(model))`, on dicts, `beam.Row` or named tuples. Each
+    result's `example` is the row, and its `inference` is a dict with the columns that `predict`
+    gives. A result does not depend on the other rows of its batch.
 
     Args:
       model: A run, or a `.tflite`, `.onnx` or `.npz` file. Workers read it from its path.
-      keep: Columns to copy into each inference, as text. The client columns always are.
-      probabilities: Add a column for each class.
+      keep: Columns to copy into each inference, as text. The client columns are always copied.
+      probabilities: Whether to add a column for each class.
       min_batch_size, max_batch_size, max_batch_duration_secs: As in Beam's own handlers.
-      reading: Arguments of `load`: `client`, `decimal` and `date_order`. A model from elsewhere
-        may also need `features`, or `resize` and `channels` for pictures.
+      reading: Arguments of `load`: `client`, `decimal` and `date_order`. A model that beamfed did
+        not train may also need `features`, or `resize` and `channels` for pictures.
     """
 
     def __init__(
@@ -57,10 +58,10 @@ class ModelHandler(base.ModelHandler[Any, base.PredictionResult, Any]):
         self._path = model.path if isinstance(model, RunView) else files.absolute(model)
         self._keep, self._probabilities = keep, probabilities
         self._data = dataclasses.replace(load({}, **reading), name=_NAME, _parts=())
-        predictor = Predictor.open(model)  # so that a mistake shows before the pipeline runs
+        predictor = Predictor.open(model)  # A mistake then shows before the pipeline runs.
         if predictor.features:
             other_data.warn_of_ignored(self._data, predictor.features)
-        # The user's own ops are registered on a worker as they are unpickled.
+        # We carry the user's own ops, because unpickling them registers them on a worker.
         self._ops = extension_ops(predictor.saved.function)
 
     def load_model(self) -> Any:
@@ -100,18 +101,19 @@ class _Server:
         rows = [self._sorter.cells_of(row) for row in batch]
         answers: dict[int, dict[str, Any]] = {}
         for group in self._sorter.groups(rows):
-            answers.update(zip(group, self._of_alike([rows[at] for at in group]), strict=True))
+            answers.update(zip(group, self._answer_group([rows[at] for at in group]), strict=True))
         return [answers[at] for at in range(len(rows))]
 
-    def _of_alike(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _answer_group(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         try:
             return list(self._predicted(rows))
         except InputError:
             if len(rows) == 1:
                 raise
-        # Rows may be refused together and not alone, as when their lists have different shapes.
+        # Rows that are valid alone may be refused together, as when their lists have different
+        # shapes. So we try each half.
         half = len(rows) // 2
-        return self._of_alike(rows[:half]) + self._of_alike(rows[half:])
+        return self._answer_group(rows[:half]) + self._answer_group(rows[half:])
 
     def _predicted(self, rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         reader, findings = Reader([LooseRows(rows, _NAME)], self._query.request, _NAME), Findings()
@@ -128,6 +130,7 @@ class _Server:
             _log.warning("%s", message)
 
     def _is_news(self, subject: str) -> bool:
+        """Returns whether to warn of `subject`, and if so remembers not to warn of it again."""
         if subject in self._told or len(self._told) >= _MOST_WARNINGS:
             return False
         self._told.add(subject)

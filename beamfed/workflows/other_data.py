@@ -1,4 +1,4 @@
-"""Data for a model that is already trained, read as its training data was."""
+"""Reads new data for a trained model in the way that its training data was read."""
 
 import dataclasses
 import logging
@@ -17,7 +17,7 @@ _log = logging.getLogger(__name__)
 
 
 def client_defaults(features: Features, source: Any) -> dict[str, Any]:
-    """The arguments of `load` that find the clients of these files as training found its own."""
+    """Returns the arguments of `load` that find the clients of `source` as training did."""
     first = source[0] if isinstance(source, list | tuple) and source else source
     is_path = hasattr(first, "__fspath__") or (
         isinstance(first, str) and not builtin.is_named(first)
@@ -26,6 +26,7 @@ def client_defaults(features: Features, source: Any) -> dict[str, Any]:
 
 
 def for_model(source: Any, features: Features | None) -> Dataset:
+    """Returns `source` as a `Dataset`, and warns of any settings that the model ignores."""
     if isinstance(source, Dataset):
         if features:
             warn_of_ignored(source, features)
@@ -48,7 +49,7 @@ def warn_of_ignored(data: Dataset, features: Features) -> None:
         and data.task not in (p.kind for p in (objective, *objective.by_label))
     ):
         _log.warning("The model's task is %s, so `task=%r` is ignored.", objective.kind, data.task)
-    if store_of(data) is None:  # a store's kinds were settled when it was built
+    if store_of(data) is None:  # A store's kinds were settled when it was built.
         _warn_of_other_kinds(data, features)
 
 
@@ -67,7 +68,7 @@ def _warn_of_other_kinds(data: Dataset, features: Features) -> None:
 
 
 def _kinds_of(features: Features) -> dict[str, tuple[str, ...]]:
-    """For each column, the values of `columns` that agree with how the model reads it."""
+    """Maps each column to the values of `columns` that agree with how the model reads it."""
     kinds: dict[str, tuple[str, ...]] = {
         name: TEXT_KINDS if c.dtype == STRING else ("date",) if c.is_date else ("number",)
         for name, c in features.like.items()
@@ -83,7 +84,10 @@ def _kinds_of(features: Features) -> dict[str, tuple[str, ...]]:
 
 
 def warn_of_new_values(category: Category, counts: Mapping[str, int]) -> None:
-    """`counts` has the rows for each value of the column, or just for those that may be new."""
+    """Warns of the values of a category that training never saw.
+
+    `counts` has the number of rows for each value. It may leave out values that are known.
+    """
     known = {"", *category.values}
     if new := {value: count for value, count in counts.items() if value not in known}:
         _log.warning(
@@ -101,7 +105,7 @@ def quoted(names: Sequence[str]) -> str:
 
 
 def predicted_columns(features: Features) -> list[str]:
-    """The labels, or the column whose characters or tokens are predicted."""
+    """Returns the label columns, or the column whose characters or tokens are predicted."""
     objective = features.objective
     return objective.labels or [part.column for part in objective.by_label] if objective else []
 
@@ -109,7 +113,7 @@ def predicted_columns(features: Features) -> list[str]:
 def aligned(
     data: Dataset, features: Features, names: Sequence[str], label: Sequence[str] | None
 ) -> Dataset:
-    """With these columns in the place of any that the user chose."""
+    """Returns the data set with the columns `names` and `label` in place of the user's choice."""
     predicted = predicted_columns(features)
     others = [name for name in label_columns(data) if fold(name) not in map(fold, predicted)]
     if predicted and others and not store_of(data):

@@ -1,4 +1,4 @@
-"""From the spec of a training run to the setup of its run."""
+"""Works out the setup of a training run from its spec and its data."""
 
 import dataclasses
 import functools
@@ -60,9 +60,11 @@ def set_up_training(spec: TrainSpec, directory: RunDirectory, get_store: GetStor
 
 @dataclass(frozen=True)
 class _Split:
+    """The training side and the test side of a run's data."""
+
     sides: Sides
     test_store: Store
-    settings: Mapping[str, Any]  # how the run's settings tell of it
+    settings: Mapping[str, Any]  # The entries that describe it in the run's settings.
 
     def test_cohort(self, features: Features) -> StoreCohort | None:
         if not self.sides.test:
@@ -71,9 +73,12 @@ class _Split:
 
 
 class _Planner:
+    """Plans one training run. For a run that exists, it reuses what the manifest recorded."""
+
     def __init__(self, spec: TrainSpec, directory: RunDirectory, get_store: GetStore) -> None:
         self._spec, self._directory, self._get_store = spec, directory, get_store
-        # A run keeps its ledger, features and hold-out, and the run of `init_from` may be gone.
+        # A resumed run takes its ledger, features and hold-out from its own manifest, because the
+        # run of `init_from` may have been deleted.
         self._saved = directory.read_manifest() if is_run(directory.path) else None
 
     def setup(self) -> Setup:
@@ -112,7 +117,8 @@ class _Planner:
         program = bind(features, spec.seed, noising)
         if noising and not program.clip:
             raise InputError("This algorithm has no private form. Leave out the privacy settings.")
-        # Another version may have fitted other features. Then the saved plan goes on, with its own.
+        # Another version of beamfed may have fitted other features. A resumed run goes on with its
+        # saved plan, so it needs the features that were saved with that plan.
         facts = saved.facts if saved else self._facts(store, features, split, ledger)
         facts = dataclasses.replace(facts, client_rate=program.client_rate)
         assert facts.features is not None
@@ -148,7 +154,7 @@ class _Planner:
         return StoredRun(self._spec.init_from)
 
     def _partition(self) -> tuple[Store, Features | None]:
-        """With no features if they are still to be estimated privately."""
+        """Returns the store and the features, which are None if they need private estimates."""
         spec, folder = self._spec, self._directory.file("data")
         if spec.init_from is not None:
             return self._partition_as_earlier(folder)
@@ -189,7 +195,7 @@ class _Planner:
         return privacy is not None and not (privacy.public_statistics or store.manifest.public)
 
     def _with_client(self, features: Features, store: Store) -> Features:
-        """A store knows how its files named their clients, and later files will do the same."""
+        """Adds the store's client columns to the features, so that later files are read alike."""
         data, saved = self._spec.data, saved_settings(store)
         if data.client or data.client_per_file or data.split_into or saved.get("split_into"):
             return features
@@ -205,7 +211,7 @@ class _Planner:
     def _sampled(
         self, store: Store, population: Population, split: _Split, ledger: Ledger | None
     ) -> tuple[Population, Sampler] | None:
-        """Whom a private run draws its cohorts from, and how."""
+        """Returns a private run's population and sampler, or None if the run is not private."""
         if ledger is None:
             return None
         if ledger.blt is None:
@@ -244,7 +250,7 @@ class _Planner:
         if spec.init_from is not None and not saved:
             mode = holding_out.inherited_mode(self._earlier.manifest, mode)
         if not mode and getattr(spec.algorithm, "is_personal", False):
-            mode = "rows"  # a client that never trains has no model of its own to score
+            mode = "rows"  # A held-out client would have no model of its own to score.
         mode = mode or holding_out.choose(store, spare_folder, private=spec.privacy is not None)
         sides = holding_out.split(store, mode, spare_folder)
         if mode == "clients" and not saved:
@@ -290,14 +296,21 @@ class _Planner:
         return settings | ({"categories": categories} if categories else {})
 
     def _private_reading(self, features: Features) -> dict[str, Any]:
-        """Estimated features are kept and not fitted again, so what they rest on is compared."""
+        """Returns the settings that a private run's estimated features depend on.
+
+        A resumed run does not estimate its features again, so it must match these settings.
+        """
         if not features.by_rule or self._spec.init_from is not None:
             return {}
         given = {name: getattr(self._spec.data, name) for name in _READING}
         return {"reading": {**given, "columns": dict(self._spec.data.columns)}}
 
     def _check_declared_alike(self) -> None:
-        """One command may serve a series of runs, of which only the first needs these."""
+        """Refuses `labels`, `scales` or `categories` that differ from the earlier run's.
+
+        Equal ones are allowed, so that one command can serve a whole series of runs, of which only
+        the first needs them.
+        """
         before, now = self._earlier.manifest.settings, self._declared_settings()
         if any(given and given != before.get(name) for name, given in now.items()):
             raise InputError(
@@ -357,6 +370,7 @@ class _Planner:
 
 
 def _finish(permit: Permit, labelled: bool) -> None:
+    """Writes the model after the last round, and raises if the run has diverged."""
     run = RunView(permit.run)
     write_model(run, permit)
     health.check_ending(run.history, has_usual_loss=labelled and not run.settings.get("loss"))

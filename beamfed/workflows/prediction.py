@@ -30,19 +30,19 @@ def predict(
     probabilities: bool = False,
     beam_flags: Sequence[str] = (),
 ) -> Any:
-    """Gives a prediction for each row of the data, as an Arrow table or in a file.
+    """Predicts for each row of the data, and returns an Arrow table or writes a file.
 
     Args:
       model: A run, or a `.tflite`, `.onnx` or `.npz` file.
       data: A `Dataset`, or a source as `load` takes it. It needs no label and no clients.
       out: A CSV, TSV or Parquet file to write.
       round: The number of a round whose state the run has kept, or `best`. By default the last.
-      keep: Columns to copy beside the predictions. The client columns always are.
-      probabilities: Add a column for each class.
-      beam_flags: With any, a Beam job reads the data and predicts. The rows are the same.
+      keep: Columns to copy beside the predictions. The client columns are always copied.
+      probabilities: Whether to add a column for each class.
+      beam_flags: If there are any, a Beam job reads the data and predicts. The result is the same.
 
     Returns:
-      The table. With `out`, a dict of the `file` and its number of `rows`.
+      The table. With `out`, a dict with the `file` and its number of `rows`.
     """
     if round is not None:
         model = _at_round(model, round)

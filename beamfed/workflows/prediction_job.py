@@ -35,38 +35,45 @@ from beamfed.runners import Job, Runner, reporting
 from beamfed.runners.importing import import_beam
 from beamfed.workflows.predictor import Findings, Predictor, Query
 
-# A piece's rows times the model's weights, so that a large model is spread over many workers.
+# The work in a piece is its rows times the model's weights. A large model thus gets small pieces,
+# which spread over many workers.
 _WORK_IN_A_PIECE, _LEAST_ROWS = 2**32, 256
 _FILES_AT_ONCE = 32
 
 
 class _Piece(NamedTuple):
+    """Consecutive rows of one part, which are stored in one file and predicted together."""
+
     name: str
     part: int
     rows: int
 
 
 class _Share(NamedTuple):
-    """Some whole parts, or a span of one."""
+    """What one worker reads: some whole parts of the data, or a span of one part."""
 
-    first: int  # the number of its first part
+    first: int  # The index of its first part.
     parts: Sequence[Part]
     is_divided: bool
-    number: int = 0
-    of: int = 1
+    number: int = 0  # Which span of the part this is.
+    of: int = 1  # How many spans the part has.
     span: Span | None = None
 
 
 class _Read(NamedTuple):
-    place: tuple[int, int]  # its share's `first` and `number`
+    """The result of reading one share."""
+
+    place: tuple[int, int]  # The share's `first` and `number`.
     of: int
     surveys: list[Survey]
     pieces: list[_Piece]
 
 
 class _Task(NamedTuple):
+    """One piece to predict, with the types that were decided for its columns."""
+
     piece: _Piece
-    start: int  # how many rows come before it
+    start: int  # The number of rows before this piece.
     columns: Mapping[str, Column]
     recipe: schema.Recipe
 
@@ -78,7 +85,7 @@ class _Steps:
     model_name: str
     rows_in_a_piece: int
     parts: int
-    ops: tuple[OpDef, ...]  # the user's own, which are registered as they are unpickled
+    ops: tuple[OpDef, ...]  # The user's own ops. Unpickling registers them on a worker.
 
     def divide(self, share: _Share) -> list[_Share]:
         part, spans = share.parts[0], list[Span]()
@@ -158,18 +165,19 @@ class _Steps:
 def run(
     predictor: Predictor, data: Dataset, query: Query, findings: Findings, runner: Runner
 ) -> Iterator[pa.Table]:
-    """Runs the job, and then gives its predictions a piece at a time."""
+    """Runs the job, and then yields its predictions a piece at a time."""
     model, parts = predictor.saved, data._parts
     runner.check_paths(*paths_of(data))
     with scratch_folder(runner) as folder:
-        # With a copy, all workers have the same model, even of a run that is still training.
+        # We copy the model, so that all workers use the same one even if the run is still training.
         saved.save_npz(model, files.join(folder, saved.FILE_IN_RUN))
         weights = sum(weight.size for weight in model.weights.values())
         rows = max(_LEAST_ROWS, _WORK_IN_A_PIECE // (weights + 1))
         ops = extension_ops(model.function)
         steps = _Steps(folder, query, predictor.name, rows, len(parts), ops)
         first: list[Any] = [_Share(*group) for group in messages.grouped(parts, divide=True)]
-        if isinstance(parts[0], InMemory):  # which would swell the job
+        if isinstance(parts[0], InMemory):
+            # We write these rows to files here, since they would make the job itself large.
             first = list(map(steps.read, first))
         Job(runner, functools.partial(_build, steps), modules=set(map(home_of, ops))).run(first)
         yield from steps.results(findings)

@@ -1,4 +1,4 @@
-"""A model that answers typed rows. `predict`, its Beam job and `ModelHandler` all use it."""
+"""Applies a model to typed rows. `predict`, its Beam job and `ModelHandler` all use this."""
 
 import dataclasses
 import functools
@@ -48,9 +48,9 @@ _Rows = Mapping[str, Array]
 
 @dataclass(frozen=True)
 class Query:
-    """What to predict from, and what to give. It travels to the workers, so it holds no data."""
+    """How to read the data, and which columns to return. It goes to workers, so it has no rows."""
 
-    data: Dataset  # for its name and its settings
+    data: Dataset  # Only its name and its settings are used.
     request: Request
     keep: tuple[str, ...]
     probabilities: bool
@@ -58,9 +58,10 @@ class Query:
 
 @dataclass
 class Findings:
-    """What the user is warned of at the end."""
+    """What was noticed while predicting, to warn the user of at the end."""
 
-    # By column: the cells that training never saw, all counted under the first one's name.
+    # For each column, the number of cells whose value training never saw. All are counted under the
+    # first such value, which the warning gives as an example.
     new_values: dict[str, Counter[str]] = field(default_factory=dict)
     has_classes: bool = False
 
@@ -70,7 +71,7 @@ class Findings:
 
 
 class Predictor:
-    """It is safe to share between threads."""
+    """A loaded model with its features. It is safe to share between threads."""
 
     def __init__(self, saved: SavedModel, name: str, threads: int = 1) -> None:
         self.saved, self.name, self._threads = saved, name, threads
@@ -87,7 +88,7 @@ class Predictor:
 
     @functools.cached_property
     def columns(self) -> list[str]:
-        """Those that the model reads. None are known of a model that has no list of features."""
+        """The columns that the model reads. It is empty if the model has no list of features."""
         if self.features is None:
             return []
         return [e.column for e in self.features.encodings] or self.features.columns
@@ -111,7 +112,7 @@ class Predictor:
         return Query(data, data._request(like), keep, probabilities)
 
     def table(self, block: _Rows, query: Query, start: int, findings: Findings) -> pa.Table:
-        """The result for a block of rows, which follows `start` others."""
+        """Returns the predictions for a block of rows. `start` rows come before the block."""
         data = query.data
         require_all(with_fields(data.features or (), block), block, data.name)
         kept = [name for name in client_columns(data.client) if name in block]
@@ -126,7 +127,7 @@ class Predictor:
             answers = pa.concat_tables(self._answers(rows, query, findings) for rows in batches)
         findings.has_classes |= any(not n.startswith("prediction") for n in answers.column_names)
         columns = dict(zip(answers.column_names, answers.combine_chunks().columns, strict=True))
-        return pa.table({_apart(n, columns): _arrow(block[n], n) for n in kept} | columns)
+        return pa.table({_without_clash(n, columns): _arrow(block[n], n) for n in kept} | columns)
 
     def warn_of(self, findings: Findings, query: Query) -> None:
         if query.probabilities and not findings.has_classes:
@@ -157,7 +158,7 @@ class Predictor:
 
     @functools.cached_property
     def _views(self) -> dict[str, View]:
-        """A private run spelt numbers among names in one way, and so must its predictions."""
+        """The views that read numbers in a column of names as a private run's training did."""
         assert self.features is not None
         views = views_of(self.features, self.features.like.__getitem__)
         return {n: views[n] for n in self.columns if n in views and views[n].kind == "name"}
@@ -173,7 +174,7 @@ class Predictor:
 
     @functools.cached_property
     def _model(self) -> RowByRow:
-        """It gives the model's first output, or the clusters of k-means."""
+        """A function that gives the model's first output, or the clusters of k-means."""
         function, outputs = self.saved.frozen(), self.saved.outputs
         result = function.results[outputs.index("cluster") if "cluster" in outputs else 0]
         return RowByRow(Function(function.parameters, [result]))
@@ -209,7 +210,7 @@ def _size_in_model(number: Number, cells: Array) -> Array:
 
 
 def _plain_columns(rows: _Rows, data: Dataset) -> list[str]:
-    """The input of a model that has no list of features."""
+    """Returns the input columns of a model that has no list of features."""
     data, others = covering_fields(data, rows), (*label_columns(data), *client_columns(data.client))
     return [n for n in data.features or rows if is_used(n, data) and n not in others]
 
@@ -224,7 +225,7 @@ def _in_order(saved: SavedModel, name: str, inputs: Mapping[str, Array]) -> list
 
 
 def _plain_inputs(saved: SavedModel, name: str, rows: _Rows, data: Dataset) -> list[Array]:
-    """For a model with no list of features: arrays or numbers, scaled only if they are bytes."""
+    """Returns the inputs of a model with no list of features. Only arrays of bytes are scaled."""
     names = _plain_columns(rows, data)
     if len(saved.inputs) > 1:
         groups = [[require(wanted, rows, data.name)] for wanted in saved.inputs]
@@ -259,7 +260,7 @@ def _answers(objective: Objective | None, output: Array, every: bool, name: str)
     return best_class(pa.array(range(output.shape[1])), output, every, "score")
 
 
-def _apart(name: str, taken: Mapping[str, Any]) -> str:
+def _without_clash(name: str, taken: Mapping[str, Any]) -> str:
     return f"{name} (data)" if name in taken else name
 
 

@@ -30,10 +30,14 @@ _log = logging.getLogger(__name__)
 
 
 def made_private(setup: Setup, privacy: Privacy, directory: RunDirectory, clip: str) -> Setup:
-    """The setup with a secret key and a statement. `clip` is in words."""
+    """Returns the setup with a secret key, a privacy statement and a charge to any budget.
+
+    `clip` describes the clipping in words, for the statement.
+    """
     facts, ledger, is_new = setup.facts, setup.facts.ledger, not is_run(directory.path)
     assert ledger is not None
-    # With the earlier rounds in it, even a reproducible key is new after `init_from`.
+    # The earlier runs' rounds are part of the seed, so that a run with `init_from` gets a new key
+    # even when its key is reproducible.
     key = new_key(f"{setup.spec.seed}/{_phases_text(ledger)}" if privacy.reproducible else None)
     if is_new:
         facts = replace(facts, key_digest=digest_of(key))
@@ -51,7 +55,8 @@ def made_private(setup: Setup, privacy: Privacy, directory: RunDirectory, clip: 
             what, unit = f"train {directory.path}", facts.unit.describe()
             use = budget.Use(id=directory.run_id, what=what, unit=unit, rounds=rounds)
             budget.charge(ledger.budget, use, partial(ledger.cost, rounds))
-        if reached := directory.reached():  # before any damaged rounds are cut
+        # We record this before any damaged rounds are cut, because their privacy stays spent.
+        if reached := directory.reached():
             files.write_atomic(directory.file(REACHED_FILE), b"%d\n" % reached)
 
     return replace(
@@ -81,7 +86,7 @@ def _finish(
 
 
 def _phases_text(ledger: Ledger) -> str:
-    """It seeds a reproducible key, so it must never change."""
+    """Returns the earlier runs' phases as text. It seeds a reproducible key, so never change it."""
     phases = [
         f"Phase(noise_multiplier={p.noise_multiplier!r}, sampling_rate={p.sampling_rate!r}, "
         f"rounds={p.rounds!r})"
@@ -93,7 +98,10 @@ def _phases_text(ledger: Ledger) -> str:
 def _check_key_by_cohorts(
     key: KeyFile, commits: Sequence[Commit], sampler: Poisson, population: int
 ) -> None:
-    """A run of release 1 has no digest of its key, but another key draws other cohorts."""
+    """Refuses a key that would not have drawn cohorts of the sizes in the history.
+
+    This is for runs of release 1, which did not store a digest of their key.
+    """
     for commit in commits[-_COHORTS_COMPARED:]:
         size = len(sampler(population, Scope(0, commit.round, secret=key)))
         if commit.metrics.get("train/clients", size) != size:

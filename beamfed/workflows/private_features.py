@@ -1,6 +1,6 @@
 """The features of a new private run. Each fact about a column is declared, or else estimated.
 
-The store's own types and summaries depend on every client, so they reach only the warnings.
+The store's own types and summaries depend on every client, so they are used only in warnings.
 """
 
 import dataclasses
@@ -31,16 +31,21 @@ from beamfed.records.tensors import STRING, Array
 from beamfed.workflows.reading import rule_of
 from beamfed.workflows.spec import TrainSpec
 
-_SAMPLE = 10_000  # clients
+_SAMPLE = 10_000  # The expected number of clients that the estimates read, at most.
 _CELLS_A_READ = 1 << 22
-_AMPLE = 3  # times the wanted noise, up to which it pays to spread the estimates over more passes
-_USUAL_KEYS = 30  # how many columns JSON is taken to have, since their number is no public fact
-_LIKE_DATES = (3e8, 5e9)  # a mean in this range may be in seconds since 1970
-_MOST_CLASSES, _LARGEST_CLASS = 20, 64  # of a label of numbers, if no `task` is given
+# While the noise is at most this many times the wanted noise, it pays to spread the estimates over
+# more passes.
+_AMPLE = 3
+_USUAL_KEYS = 30  # We assume that JSON has this many columns, since the true number is not public.
+_LIKE_DATES = (3e8, 5e9)  # A mean in this range may be in seconds since 1970.
+# Without a `task`, these limits decide whether a label of whole numbers holds classes.
+_MOST_CLASSES, _LARGEST_CLASS = 20, 64
 _log = logging.getLogger(__name__)
 
 
 class PrivateFeatures:
+    """Works out which facts about the columns are not declared, and estimates them with noise."""
+
     def __init__(self, spec: TrainSpec, store: Store, declared: Declared) -> None:
         self._spec, self._store = spec, store
         columns, self._model = store.columns, getattr(spec.algorithm, "model", None)
@@ -55,7 +60,8 @@ class PrivateFeatures:
         named = {*self._labels, *self._kinds, *self._scales, *self._names}
         chosen = [require(name, columns) for name in data.features or ()]
         used = [n for n in chosen or columns if is_used(n, data) or n in chosen]
-        # A key of JSON exists as soon as one client has it.
+        # In JSON, a column exists as soon as one client has its key. So unless the user names the
+        # features, even the set of columns must be estimated.
         is_open = store.manifest.sparse and not chosen
         self._unsure = [columns[n] for n in used if is_open and n not in named]
         known = sorted(named.intersection(used)) if is_open else used
@@ -63,11 +69,12 @@ class PrivateFeatures:
         self._is_open = is_open
 
     def wanted_noise(self, population: int) -> float | None:
-        """The noise multiplier that its estimates would like. None if all is declared."""
+        """Returns the noise multiplier that suits the estimates, or None if nothing needs one."""
         asked = _USUAL_KEYS if self._is_open else len(self._questions(self._known))
         return estimates.wanted_noise(min(population, _SAMPLE), asked) if asked else None
 
     def fit(self, population: Population, ledger: Ledger) -> Features:
+        """Returns the features, estimated with the noise that the ledger has set aside for them."""
         columns, found = self._known, list[Estimate]()
         if (noise := ledger.estimates_noise) is not None:
             estimator = self._estimator(population, noise, ledger.estimates_delta)
@@ -114,10 +121,11 @@ class PrivateFeatures:
         return [] if self._is_lone_text(columns) else [e for e in asked if e]
 
     def _is_lone_text(self, columns: Sequence[Column]) -> bool:
-        """A model of characters with one column can only mean that as text."""
+        """Returns whether a model of characters has just one column, which must then be text."""
         return len(columns) == 1 and getattr(self._model, "reads_characters", False)
 
     def _question(self, column: Column) -> Estimate | None:
+        """Returns what must be estimated about a column, or None if enough is declared."""
         name, kind, task = column.name, self._declared_kind(column.name), self._data.task
         if name in self._scales:
             may_be_date = not kind and _LIKE_DATES[0] < self._scales[name][0] < _LIKE_DATES[1]
@@ -153,6 +161,7 @@ class PrivateFeatures:
             )
 
     def _is_quantity(self, label: Estimate) -> bool:
+        """Returns whether the label is a quantity to regress on, as opposed to a class."""
         if self._data.task or label.kind != "number":
             return self._data.task == "regression" or label.kind == "date"
         if label.is_whole and 2 <= len(label.names) <= _MOST_CLASSES:
@@ -205,12 +214,17 @@ class PrivateFeatures:
             return _kind_of_classes(self._classes, self._data.task)
         if found and found.kind:
             return found.kind
-        # Whoever declares some scales most likely declares them all, which leaves the text.
+        # A user who declares some scales has most likely declared those of all numeric columns, so
+        # any other column is text.
         return "category" if self._scales and name not in self._labels else "number"
 
 
 def _for_json(data: Dataset, columns: Mapping[str, Column]) -> Dataset:
-    """One client can add a field to an object, or put a value in the object's place."""
+    """Returns the settings with each excluded object's fields excluded too.
+
+    It refuses an object among the `features`, because one client could add a field to the object,
+    or put a plain value in its place.
+    """
     objects = {fold(parent) for name in columns for parent in parents(name)}
     for name in data.features or ():
         if fold(name) in objects.difference(map(fold, columns)):
@@ -239,7 +253,7 @@ def _kind_of_classes(classes: Sequence[str], task: str | None) -> str:
 
 
 def _as_kind(column: Column, kind: str, is_whole: bool) -> Column:
-    """The column as a store would have it if every cell were of this kind."""
+    """Returns the column as a store would have it if every cell were of this kind."""
     if kind in TEXT_KINDS:
         summary = ColumnSummary(as_written=column.summary.as_written)
         return Column(column.name, STRING, (), False, summary)

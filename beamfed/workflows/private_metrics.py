@@ -19,10 +19,11 @@ from beamfed.privacy.answers import Allowance, Spending
 from beamfed.records.tensors import Array
 from beamfed.workflows.ledgers import unit_of
 
-_MOST_ERROR = 2.0  # in deviations of the label
+_MOST_ERROR = 2.0  # A client's RMSE is clipped to this many deviations of the label.
 
 
 def pay(spending: Spending, what: str, features: Features, store: Store) -> Allowance:
+    """Checks that private metrics are possible for this model and data, and spends the epsilon."""
     _bounds_of(features.objective)
     if store.manifest.arbitrary_clients:
         raise InputError(
@@ -33,7 +34,7 @@ def pay(spending: Spending, what: str, features: Features, store: Store) -> Allo
 
 
 def _bounds_of(objective: Objective | None) -> dict[str, float]:
-    """The metrics that have a private form, each with the most that one client's counts for."""
+    """Returns the metrics that have a private form, each with the bound on one client's value."""
     if objective is None or not objective.metric:
         raise InputError("Private test metrics need a model with a label. Leave out `epsilon`.")
     unit, classes = objective.error_unit, objective.outputs or 2**16
@@ -42,14 +43,14 @@ def _bounds_of(objective: Objective | None) -> dict[str, float]:
 
 
 def gather(objective: Objective, totals: Any) -> Any:
-    """From the totals at the clients to the sum of their terms, each from -1 to 1, and a count."""
+    """Returns the sums of the clients' metrics, each scaled to [-1, 1], and the client count."""
 
     def terms(own: Any) -> Value:
         metrics, found = metrics_of(objective, own), []
         for name, bound in _bounds_of(objective).items():
             x = ops.cast(metrics[name], np.float64)
             if name == objective.metric and objective.error_unit:
-                x, bound = x * x, bound**2  # so that the mean is of squared errors
+                x, bound = x * x, bound**2  # The mean is taken over squared errors.
             worst = 1.0 if name == "loss" or objective.error_unit else 0.0
             found.append(2 * ops.where(ops.isnan(x), worst, ops.clip(x / bound, 0, 1)) - 1)
         return ops.where(own["examples"] > 0, ops.stack([*found, np.float64(1)]), 0)
@@ -58,6 +59,7 @@ def gather(objective: Objective, totals: Any) -> Any:
 
 
 def released(objective: Objective, gathered: Array, allowance: Allowance) -> dict[str, Any]:
+    """Adds noise to the result of `gather`, and returns the metrics with their intervals."""
     deviation = allowance.noise * math.sqrt(len(gathered))
     *sums, clients = allowance.add_noise(gathered, deviation)
     figures = {}

@@ -1,4 +1,4 @@
-"""From the spec of a user's own process to the setup of its run."""
+"""Works out the setup of a run of the user's own process from its spec and its data."""
 
 import inspect
 from collections.abc import Sequence
@@ -72,6 +72,7 @@ def set_up_process(spec: ProcessSpec, directory: RunDirectory, get_store: GetSto
 
 
 def state_of(earlier: StoredRun, wanted: Type) -> Sequence[Any]:
+    """Returns the leaves of an earlier run's last state, which must have the type `wanted`."""
     found = earlier.state_type()
     if not is_assignable(wanted, found):
         raise InputError(f"The state of {earlier.path} is {found}, and this run needs {wanted}.")
@@ -83,7 +84,10 @@ def _made(make: Any, data: Type) -> Any:
 
 
 def _checked(process: Any) -> Sequence[Computation]:
-    """`initialize`, `next`, and for clients that keep a state the computation of their first."""
+    """Checks a process, and returns `initialize` and `next`.
+
+    If the clients keep a state, a third computation follows, which gives a client's first state.
+    """
     if hasattr(process, "initialize") and hasattr(process, "next"):
         first = getattr(process, FIRST_CLIENT_STATE, None)
         process = process.initialize, process.next, *([] if first is None else [first])
@@ -117,7 +121,7 @@ def _checked(process: Any) -> Sequence[Computation]:
 
 
 def _gives(initialize: Any, state: Type) -> bool:
-    """Whether it takes nothing, and gives this state, at the server or unplaced."""
+    """Returns whether `initialize` takes nothing and gives `state`, at the server or unplaced."""
     if not isinstance(initialize, Computation) or initialize.type_signature.parameter is not None:
         return False
     result = initialize.type_signature.result

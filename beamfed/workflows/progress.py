@@ -1,4 +1,4 @@
-"""Watching a run as it goes."""
+"""Reports a run's progress to a bar, or to the user's own watchers."""
 
 import contextlib
 import re
@@ -17,6 +17,8 @@ from beamfed.workflows.spec import USUAL_COHORT, ProcessSpec, RunSpec
 
 @runtime_checkable
 class Progress(Protocol):
+    """A watcher of a run."""
+
     def start(self, committed: int, notes: Mapping[str, Any]) -> None:
         """Called once, with the number of rounds already done and the facts of the run."""
 
@@ -29,7 +31,7 @@ Watchers = Progress | Callback | bool | Sequence[Progress | Callback | bool] | N
 
 
 def listed(progress: Watchers) -> list[Any]:
-    """What the `progress` argument asks for: True for a bar, and watchers."""
+    """Returns the `progress` argument as a list of watchers, in which True stands for a bar."""
     given = progress if isinstance(progress, list | tuple) else [progress]
     asked = [each for each in given if each is not None and each is not False]
     for each in asked:
@@ -43,6 +45,7 @@ def listed(progress: Watchers) -> list[Any]:
 
 @contextlib.contextmanager
 def watcher(progress: Watchers, spec: RunSpec) -> Iterator[Progress | None]:
+    """Yields one watcher that passes each call on to all of `progress`, or None if it is empty."""
     watchers: list[Progress] = []
     with contextlib.ExitStack() as stack:
         for each in listed(progress):
@@ -78,8 +81,8 @@ class _Several:
 
 
 def new_bar(total: int, done: int, unit: str) -> Any:
-    """It is disabled in a log. A notebook is no terminal, but it can redraw a line or a widget."""
-    with warnings.catch_warnings(action="ignore"):  # that a notebook has no widgets
+    """Returns a progress bar, which is disabled unless it is on a terminal or in a notebook."""
+    with warnings.catch_warnings(action="ignore"):  # tqdm warns if a notebook has no widgets.
         from tqdm.auto import tqdm
 
     disable = False if "ipykernel" in sys.modules else None
@@ -87,13 +90,13 @@ def new_bar(total: int, done: int, unit: str) -> Any:
 
 
 class ProgressBar(contextlib.AbstractContextManager["ProgressBar"]):
-    """A bar on a terminal or in a notebook; in a log, a line for each tenth of the run."""
+    """A bar on a terminal or in a notebook. A log gets a line for each tenth of the run."""
 
     def __init__(self, rounds: int, cohort: int | None = None) -> None:
         self._rounds = rounds
         self._cohort = cohort
         self._bar: Any = None
-        self._tested: dict[str, str] = {}  # the last evaluation stays in view
+        self._tested: dict[str, str] = {}  # The last test metrics, which stay in view.
 
     def start(self, committed: int, notes: Mapping[str, Any]) -> None:
         if committed >= self._rounds:
@@ -121,7 +124,7 @@ class ProgressBar(contextlib.AbstractContextManager["ProgressBar"]):
         headline = [k for k in headline if not k.startswith("validation/")]
         if "test/loss" in scalars and not any(k.startswith("test/") for k in headline):
             headline.append("test/loss")
-        if not headline and "train/dropped" not in scalars:  # a process of the user's own
+        if not headline and "train/dropped" not in scalars:  # This is a user's own process.
             headline = list(scalars)[:3]
         shown = {name: f"{show(name)} {show(scalars[name])}" for name in headline}
         parts = [*shown.values(), *(old for k, old in self._tested.items() if k not in shown)]

@@ -1,4 +1,7 @@
-"""Reads a store for a model. A private run reads each cell by rule, whatever the stored type."""
+"""Reads a store for a model.
+
+A private run reads each cell by a fixed rule, whatever type the store gave to its column.
+"""
 
 import logging
 from collections.abc import Iterable
@@ -32,13 +35,19 @@ def cohort_for(
 
 
 def rule_of(data: Dataset | None, store: Store) -> Rule:
-    """As declared for the files that the store came from, perhaps by way of another store."""
+    """Returns the `decimal` and `date_order` that were declared for the original files.
+
+    If `data` is itself a store, from which `store` was built, the settings are those of `data`.
+    """
     saved = saved_settings((data and store_of(data)) or store)
     return Rule(saved.get("decimal"), saved.get("date_order"))
 
 
 def check_no_inferred_reading(store: Store, names: Iterable[str]) -> None:
-    """A store that was built for other work may hold values that depend on other clients' cells."""
+    """Refuses columns whose decimal mark or date order the store inferred from all the rows.
+
+    One client's values may then depend on another client's cells, which private work cannot allow.
+    """
     inferred = [column.name for column in store.manifest.columns if column.inferred_reading]
     wanted = set(names)
     if used := [name for name in respell(inferred, wanted).values() if name in wanted]:
@@ -55,6 +64,7 @@ def warn_of_misfits_in(store: Store, features: Features) -> None:
 
 
 def warn_of_misfits(column: Column, view: View) -> None:
+    """Warns if a column of text is read as numbers or dates, and some cells may be neither."""
     if column.dtype != STRING or view.dtype == STRING:
         return
     cells = np.array(column.summary.values, object)

@@ -15,28 +15,35 @@ from beamfed.workflows.study_folder import refuse_study
 
 
 class Run(RunView):
-    """The rounds that were committed when it was first asked for them."""
+    """A run's results, and the things that can be done with its model.
+
+    It shows the rounds that were committed when its rounds were first read. To see later rounds of
+    a run that is still going, open it again.
+    """
 
     def __init__(self, path: files.PathLike) -> None:
         refuse_study(path)
         super().__init__(path)
 
     def wait(self, *, beam_flags: Sequence[str] = ()) -> "Run":
-        """Waits until the run has ended, and gives it as it is then.
+        """Waits until the run has ended, and returns a new `Run` that has all its rounds.
 
-        Raises `JobError` unless it has finished. `beam_flags` are needed only for credentials.
+        Raises `JobError` unless the run has finished. `beam_flags` are needed only for credentials.
         """
         following.wait(self.path, beam_flags)
         return Run(self.path)
 
     def cancel(self, *, beam_flags: Sequence[str] = ()) -> bool:
-        """Stops the run from being written to. Says whether its job is known to have ended too."""
+        """Stops the run, so that no job can write to it.
+
+        Returns whether the run's job is known to have ended too.
+        """
         has_ended = following.cancel(self.path, beam_flags)
         write_model_of_stopped(self.path)
         return has_ended
 
     def at_round(self, round: int | str) -> Self:
-        """This run as it was after a round whose state it has kept, or after its `best`."""
+        """Returns this run as it was after a round whose state it has kept, or after its `best`."""
         return kept_state(self, round)
 
     def export(
@@ -54,20 +61,27 @@ class Run(RunView):
         budget: files.PathLike | None = None,
         beam_flags: Sequence[str] = (),
     ) -> list[str]:
-        """Writes the model as `.tflite`, `.onnx` or `.npz`, by suffix. Returns its files.
+        """Writes the model as `.tflite`, `.onnx` or `.npz`, by the suffix of `path`.
+
+        `require` and `no_worse_than` form a gate: if the model fails it, nothing is written.
 
         Args:
-          round: The number of a state that the run has kept, or `best`. By default the last.
-          require: Conditions such as `test/accuracy>=0.9`.
-          no_worse_than: A run, or `latest:PATTERN`. Both models are measured on the same data.
+          round: The number of a round whose state the run has kept, or `best`. By default the last.
+          require: Conditions that must hold, such as `test/accuracy>=0.9`.
+          no_worse_than: A run, or `latest:PATTERN`, whose model this one must match or beat. Both
+            models are measured on the same data.
           tolerance: By how much the accuracy or the error may be worse than that run's.
-          test: Data to measure on, in place of what the run was tested on.
-          public_test: The test data is no secret, which the gate of a private run needs.
-          epsilon: In place of that, the gate goes by private test metrics. It takes `delta` and
-            `budget` too, as `evaluate` does.
+          test: Data to measure on, in place of the data that the run was tested on.
+          public_test: Declares that the test data is no secret. A private run needs this or
+            `epsilon` to be judged by test metrics.
+          epsilon: Makes the gate use private test metrics. `delta` and `budget` go with it, as in
+            `evaluate`.
+
+        Returns:
+          The paths of the model's files.
 
         Raises:
-          GateError: If a requirement does not hold, or there is one and the run is not finished.
+          GateError: If the model fails the gate, or if there is a gate and the run is not finished.
         """
         spec = ExportSpec(
             file=path,
@@ -100,7 +114,7 @@ class Run(RunView):
         threads: int | None = None,
         beam_flags: Sequence[str] = (),
     ) -> dict[str, Any]:
-        """The model's metrics on this data, as `bf.evaluate` gives them."""
+        """Returns the model's metrics on this data. The arguments are those of `bf.evaluate`."""
         return evaluate(
             self,
             data,
@@ -127,7 +141,7 @@ class Run(RunView):
         probabilities: bool = False,
         beam_flags: Sequence[str] = (),
     ) -> Any:
-        """A prediction for each row, as `bf.predict` gives them: a table, unless there is `out`."""
+        """Returns a prediction for each row, with the arguments and result of `bf.predict`."""
         return predict(
             self,
             data,
@@ -140,4 +154,5 @@ class Run(RunView):
 
 
 def open_run(path: files.PathLike) -> Run:
+    """Opens the run in the folder `path`, whether it has finished or not."""
     return Run(path)

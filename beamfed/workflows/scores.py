@@ -1,4 +1,4 @@
-"""The test metrics of a run's kept states: from its history, or else measured."""
+"""The test metrics of a run's kept states, read from its history or else measured."""
 
 import contextlib
 import dataclasses
@@ -29,13 +29,13 @@ TEXT_FILE_OPTIONS = ("header", "delimiter", "decimal", "date_order", "encoding")
 
 
 def main_metric(run: RunView) -> tuple[str, int]:
-    """Its name, with 1 if higher is better and -1 if lower is."""
+    """Returns the main test metric, and its sign: 1 if higher is better, and -1 if lower is."""
     name, sign = keeping_best.main_metric(stored(run).features)
     return TEST + name, sign
 
 
 class Scores:
-    """On one set of data: `test` if it is given, and otherwise what the run was tested on."""
+    """Test metrics on one data set: `test` if it is given, or else the run's own test data."""
 
     def __init__(self, run: RunView, test: Any, beam_flags: Sequence[str]) -> None:
         self._run, self._beam_flags, self._runner = run, beam_flags, Runner(beam_flags)
@@ -59,7 +59,7 @@ class Scores:
         return any(map(builtin.is_named, source_of(self._test)))
 
     def of(self, state: RunView, wanted: Collection[str]) -> dict[str, Any]:
-        """Its last round's row, in which the wanted test metrics are measured if need be."""
+        """Returns the metrics of the state's round, and measures the `wanted` ones if need be."""
         row = state.history[-1]
         is_lacking = any(name.startswith(TEST) and name not in row for name in wanted)
         # A personalized run's history scores other models than the one that is exported.
@@ -68,7 +68,7 @@ class Scores:
         return {k: v for k, v in row.items() if not k.startswith(TEST)} | self.measured(state)
 
     def measured(self, state: RunView) -> dict[str, Any]:
-        """`state` may be of another run. With no test data there are no metrics."""
+        """Measures `state`, which may belong to another run. Without test data it returns {}."""
         if (key := (state.path, state.round)) not in self._measured:
             self._measured[key] = {TEST + name: x for name, x in self._measure(state).items()}
         return self._measured[key]
@@ -108,9 +108,9 @@ class Scores:
 
 
 class PrivateScores(Scores):
-    """With noise. All the `models` that a gate measures share its epsilon.
+    """Test metrics with noise. The gate's epsilon is shared among the `models` that it measures.
 
-    The run keeps each figure, so a repeated gate spends nothing and decides as it did before.
+    The run stores each figure, so a repeated gate spends nothing and decides as it did before.
     """
 
     def __init__(
@@ -160,6 +160,7 @@ class PrivateScores(Scores):
 
 
 def _read_like_training(source: Any, run: RunView) -> Dataset:
+    """Loads `source`, with the delimiter and other text options of the run's training files."""
     data = other_data.for_model(source, stored(run).features)
     if isinstance(source, Dataset) or store_of(data) or not files_of(data):
         return data

@@ -1,4 +1,4 @@
-"""From any spec to its setup."""
+"""Chooses how a spec is set up: as a training run, or as a user's own process."""
 
 import dataclasses
 
@@ -10,6 +10,7 @@ from beamfed.workflows.starting import GetStore, Setup
 
 
 def set_up(spec: RunSpec, directory: RunDirectory, get_store: GetStore) -> Setup:
+    """Works a spec out for its data. `get_store` builds or opens the stores that it needs."""
     if isinstance(spec, TrainSpec):
         return set_up_training(spec, directory, get_store)
     assert isinstance(spec, ProcessSpec)

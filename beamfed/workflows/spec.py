@@ -1,7 +1,7 @@
 """The spec of a run: all that a user says about it, with each default and each check.
 
-`bf.train`, `bf.run`, the command line and a run's manifest are views of it. The command line reads
-its defaults from here, so this module imports nothing that is slow.
+`bf.train`, `bf.run` and the command line each build a spec, and a run's manifest stores it. The
+command line reads its defaults from here, so this module imports nothing that is slow.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ USUAL_COHORT = 20
 BACKENDS = ("numpy", "xla")
 HOLD_OUT_MODES = ("clients", "rows")
 ON_DRIFT = ("warn", "fail")
-MAIN_METRIC = "main"  # as `keep_best`: accuracy, RMSE or F1, whichever suits the task
+MAIN_METRIC = "main"  # As `keep_best`, it means accuracy, RMSE or F1, as suits the task.
 _MOST_ROUNDS_A_JOB = 1000
 _MOST_THREADS = 4096
 _MOST_WORK_UNITS = 1 << 16
@@ -29,7 +29,7 @@ _MOST_WORK_UNITS = 1 << 16
 
 @dataclass(frozen=True, kw_only=True)
 class RunSpec:
-    """What every run has. `bf.train` describes the fields."""
+    """The settings that every run has. `bf.train` describes the fields."""
 
     data: "Dataset"
     out: "PathLike"
@@ -71,12 +71,12 @@ class RunSpec:
         return False
 
     def with_absolute_paths(self) -> Self:
-        """For a worker, which starts in another folder."""
+        """Returns the spec with absolute paths, since a worker starts in another folder."""
         init_from = None if self.init_from is None else _absolute(self.init_from)
         return replace(self, out=_absolute(self.out), init_from=init_from)
 
     def about(self) -> dict[str, str | int]:
-        """What a runner shows beside the job."""
+        """Returns the settings that a runner shows beside the job."""
         shown = {"rounds": self.rounds, "cohort": self.cohort, "work_units": self.work_units}
         known = {name: int(value) for name, value in shown.items() if value}
         return {"run": str(self.out), **known, "seed": int(self.seed), "backend": self.backend}
@@ -84,12 +84,16 @@ class RunSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ProcessSpec(RunSpec):
+    """The spec of a run of the user's own process, as `bf.run` takes it."""
+
     process: Any  # a pair (initialize, next), or a function that makes one
     rounds: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSpec(RunSpec):
+    """The spec of a training run. `bf.train` describes the fields."""
+
     algorithm: "Algorithm"
     rounds: int = 100
     test: "Dataset | None" = None
@@ -107,10 +111,12 @@ class TrainSpec(RunSpec):
 
     @property
     def chooses(self) -> bool:
+        """Whether the run keeps track of its best round."""
         return self.keep_best is not None or self.patience is not None
 
     @property
     def validates(self) -> bool:
+        """Whether the run sets rows aside for validation."""
         return self.validation or self.chooses
 
     def __post_init__(self) -> None:
@@ -146,8 +152,9 @@ class TrainSpec(RunSpec):
             )
         if self.chooses and self.privacy is not None:
             raise InputError(
-                "A private run's metrics have no noise, so a round that is chosen by them tells "
-                "of the data, and epsilon would not hold. Leave out `keep_best` and `patience`."
+                "A private run's metrics have no noise, so choosing a round by them would reveal "
+                "something of the data, and epsilon would not hold. Leave out `keep_best` and "
+                "`patience`."
             )
 
 

@@ -1,7 +1,8 @@
-"""A run's spec as JSON, which is how a run's manifest holds it.
+"""Converts a run's spec to and from the JSON that the run's manifest holds.
 
-Data is stored by its paths, and the user's code by its module and name. What has neither, such as
-a DataFrame or a function of `__main__`, is only described, and its spec cannot be read back.
+Data is stored by its paths, and the user's code by its module and name. A value that has neither,
+such as a DataFrame or a function of `__main__`, is only described. A spec with such a value cannot
+be read back.
 """
 
 import dataclasses
@@ -28,7 +29,7 @@ from beamfed.workflows.spec import ProcessSpec, RunSpec, TrainSpec
 _COMMANDS: dict[str, type[RunSpec]] = {"train": TrainSpec, "run": ProcessSpec}
 _BY_NAME = {part.name: kind for kind, part in PARTS.items()}
 _NO_HOMES = ("__main__", "__mp_main__", "builtins")
-_NOT_STORED = ("beam_flags",)  # some of them hold credentials
+_NOT_STORED = ("beam_flags",)  # Some of Beam's flags hold credentials.
 
 
 def to_json(spec: RunSpec) -> dict[str, Any]:
@@ -39,7 +40,7 @@ def to_json(spec: RunSpec) -> dict[str, Any]:
 
 
 def from_json(saved: Mapping[str, Any]) -> RunSpec:
-    """Imports the modules that the spec names, so it is only for a spec that the user trusts."""
+    """Returns the spec. It imports the modules that the spec names, so the spec must be trusted."""
     given = {name: decode(value) for name, value in saved.items() if name != "command"}
     return _COMMANDS[saved["command"]](**given)
 
@@ -72,13 +73,16 @@ def _located(source: str) -> str:
 
 
 def reference_of(code: Mapping[str, str]) -> str:
-    """Stored code as the command line names it."""
+    """Returns stored code as the command line names it: `MODULE:NAME` or `FILE:NAME`."""
     module, _, name = code["code"].partition(":")
     return f"{code.get('file', module)}:{name}"
 
 
 def _code(value: Any) -> dict[str, str]:
-    """By its name at the top of a module, which is its own module if that has it."""
+    """Returns a reference to `value` by its top-level name in a module, or else a description.
+
+    The module that defines the value is preferred to any that imports it.
+    """
     modules = [*sys.modules.items()]
     modules.sort(key=lambda item: item[0] != getattr(value, "__module__", None))
     for home, module in modules:
@@ -89,7 +93,10 @@ def _code(value: Any) -> dict[str, str]:
 
 
 def _loose_file(module: str, path: str | None) -> dict[str, str]:
-    """The path of a module that is neither installed nor in a package, and so hard to find."""
+    """Returns the path of a module that is neither installed nor in a package.
+
+    Such a module could not be found again by its name alone.
+    """
     installed = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
     is_loose = path and os.path.basename(path) == f"{module}.py" and not path.startswith(installed)
     return {"file": os.path.abspath(path)} if path and is_loose else {}

@@ -1,4 +1,4 @@
-"""From a spec that is worked out for its data to the course of its run, new or resumed."""
+"""Starts or resumes a run: turns its setup into the course that its jobs follow."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -34,7 +34,10 @@ _log = logging.getLogger(__name__)
 
 
 class GetStore(Protocol):
-    """`build_store`, as planning sees it. In a job, an earlier step must have built the store."""
+    """The type of `build_store`, as planning calls it.
+
+    When planning is a step of a job, this only opens a store that an earlier step has built.
+    """
 
     def __call__(
         self,
@@ -48,13 +51,14 @@ class GetStore(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """A spec, worked out for its data. `computations` has "next", and with a test "evaluate".
+    """A spec, worked out for its data.
 
-    `secret`, `screen`, `check` and `on_finish` run on workers, so they must not hold the spec.
+    `computations` has "next", and also "evaluate" if the run is tested. `secret`, `screen`, `check`
+    and `on_finish` are sent to workers, so they must not refer to the spec.
     """
 
     spec: RunSpec
-    settings: Mapping[str, Any]  # JSON; a resumed run must have the same
+    settings: Mapping[str, Any]  # This is JSON, and a resumed run must match it.
     facts: Facts
     computations: Mapping[str, Computation]
     initial_state: Callable[[], Sequence[Any]]
@@ -67,7 +71,7 @@ class Setup:
     secret: Callable[[], bytes] | None = None
     # Called once for a new run, before its manifest is written.
     on_start: Callable[[], None] = lambda: None
-    # Called with the round to be reached, each time that a run has rounds to do. It may refuse.
+    # Called with the last round's number, whenever a run has rounds left to do. It may raise.
     before_rounds: Callable[[int], None] = lambda rounds: None
     screen: Screen | None = None
     check: Callable[[Commit, History], None] = lambda commit, history: None
@@ -80,7 +84,7 @@ class Setup:
 
 class Start(NamedTuple):
     course: Course
-    done: int  # the rounds that need not be run
+    done: int  # The number of rounds that are committed already.
 
 
 def cohort_size(wanted: int | None, population: int, held_out: int = 0) -> int:
@@ -98,7 +102,7 @@ def cohort_size(wanted: int | None, population: int, held_out: int = 0) -> int:
 
 
 def start(directory: RunDirectory, setup: Setup, runner: Runner, permit: Permit) -> Start:
-    """Writes a new run's first files, or checks that the run is the same one."""
+    """Writes a new run's first files, or checks that an existing run matches the setup."""
     if is_run(directory.path):
         computations = resuming.match(
             directory, setup.settings, setup.computations, setup.initial_state, setup.frozen
@@ -115,7 +119,7 @@ def start(directory: RunDirectory, setup: Setup, runner: Runner, permit: Permit)
     course = Course(
         permit=permit,
         stages=_stages(directory, setup, computations, permit),
-        rounds=max(setup.spec.rounds, committed),  # rounds lost to damage are computed again
+        rounds=max(setup.spec.rounds, committed),  # Rounds lost to damage are computed again.
         check=setup.check,
         on_finish=setup.on_finish,
         choice=setup.choice,
@@ -130,7 +134,7 @@ def start(directory: RunDirectory, setup: Setup, runner: Runner, permit: Permit)
     setup.before_rounds(course.rounds)
     if len(commits) < committed:
         directory.cut(len(commits))
-    course.prune(len(commits))  # the last attempt may have died of a full disk
+    course.prune(len(commits))  # The last attempt may have died because the disk was full.
     return Start(course, len(commits))
 
 
@@ -154,7 +158,10 @@ def _create(directory: RunDirectory, setup: Setup) -> Mapping[str, Computation]:
 
 
 def _inherited_client_states(setup: Setup) -> Iterable[tuple[str, Sequence[Any]]]:
-    """They are copied, since the earlier run may be deleted."""
+    """Returns the clients' states in the run of `init_from`, if they have the same type.
+
+    The new run copies them, since the earlier run may be deleted.
+    """
     if not (path := setup.settings.get("init_from")):
         return ()
     earlier = StoredRun(path)
@@ -193,6 +200,7 @@ def _stages(
 
 
 def _check_reach(directory: RunDirectory, setup: Setup, runner: Runner) -> None:
+    """Refuses paths that the runner's workers cannot reach."""
     stores = [getattr(cohort, "path", None) for cohort in (setup.cohort, setup.test)]
     runner.check_paths(directory.path, *filter(None, stores))
 

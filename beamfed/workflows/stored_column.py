@@ -27,14 +27,18 @@ from beamfed.runners import Runner
 
 
 def naming_columns(store: Store) -> tuple[str, ...]:
-    """The columns that the store's client ids were made of."""
+    """Returns the columns that the store's client ids were made of."""
     saved = origin.saved_settings(store)
     return () if saved.get("split_into") else client_columns(saved.get("client"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class StoredColumn:
-    """With no column, each row has the value 1. A column that the store lacks is the clients'."""
+    """One column of a store, over which statistics are computed.
+
+    If `column` is None, each row has the value 1. A column that the store lacks is one that the
+    clients' ids were made of, so its cells are taken from the ids.
+    """
 
     store: Store
     column: Column | None
@@ -42,7 +46,7 @@ class StoredColumn:
     words: bool
     runner: Runner
     compute: Compute
-    rule: Rule | None = None  # for a private answer, which reads each cell by itself
+    rule: Rule | None = None  # A private answer reads each cell by this rule.
     kind: Kind = "name"
     declared_form: int | None = None
 

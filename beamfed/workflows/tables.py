@@ -1,4 +1,4 @@
-"""Tables of results as CSV or Parquet, written a block at a time."""
+"""Writes tables of results as CSV or Parquet, a block at a time, and removes clients from them."""
 
 import contextlib
 import csv
@@ -33,7 +33,7 @@ _NUMBER = r"^[+-]?\d*\.?\d+$"
 
 
 def checked_path(out: files.PathLike, data: Dataset) -> str:
-    """Refuses a file that cannot take the results, before any are computed."""
+    """Returns `out` as an absolute path, and refuses a bad name before any result is computed."""
     path = files.absolute(out)
     if not is_table_name(path):
         raise InputError(
@@ -55,7 +55,10 @@ def is_results(path: str) -> bool:
 
 
 def _has_results(path: str, stream: IO[bytes]) -> bool:
-    """A table has no room for a mark, so its header must be exactly one that we write."""
+    """Returns whether beamfed wrote this table.
+
+    A table has no place for a mark of ownership, so its header must be exactly one that we write.
+    """
     if delimiter := _DELIMITERS.get(_suffix(path)):
         header = stream.readline(_HEADER_BYTES).decode(errors="replace").replace(delimiter, ",")
     else:
@@ -91,9 +94,10 @@ def write_table(path: str, blocks: Iterable[pa.Table]) -> int:
 
 
 def drop_clients(path: str, ids: Collection[str], naming: Sequence[str]) -> list[str] | None:
-    """Takes these clients' rows out of a table of results, and returns those that it had.
+    """Removes these clients' rows from a table of results, and returns the ids that it had.
 
-    The ids are in the column `client`, or in those of `naming`. None if the table has neither.
+    The ids are in the columns `naming`, or else in the column `client`. The result is None if the
+    table has neither.
     """
     delimiter = _DELIMITERS.get(_suffix(path))
     table = _read_as_text(path, delimiter) if delimiter else _read_parquet(path)
@@ -102,7 +106,7 @@ def drop_clients(path: str, ids: Collection[str], naming: Sequence[str]) -> list
     if names is None:
         return None
     cells = [columns[fold(name)].cast(pa.string()).combine_chunks() for name in names]
-    owners = client_ids.join(list(map(_as_it_was, cells)) if delimiter else cells)
+    owners = client_ids.join(list(map(_unescape_formulas, cells)) if delimiter else cells)
     is_theirs = pc.is_in(owners, pa.array(list(ids), pa.string()))
     if not is_theirs.true_count:
         return []
@@ -134,7 +138,7 @@ def _read_as_text(path: str, delimiter: str) -> pa.Table:
 
 
 def _lines(path: str) -> Iterator[bytes]:
-    """The header and each row, as they are written. A quoted cell may have line breaks."""
+    """Yields the header and each row as they are written. A quoted cell may have line breaks."""
     row = b""
     with files.open_read(path) as stream:
         for line in stream:
@@ -143,14 +147,14 @@ def _lines(path: str) -> Iterator[bytes]:
                 row = b""
 
 
-def _as_it_was(texts: pa.Array) -> pa.Array:
-    """Undoes `_inert`."""
+def _unescape_formulas(texts: pa.Array) -> pa.Array:
+    """Undoes `_escape_formulas`."""
     rest = pc.utf8_slice_codeunits(texts, 1)
-    return pc.if_else(pc.equal(_inert(rest), texts), rest, texts)
+    return pc.if_else(pc.equal(_escape_formulas(rest), texts), rest, texts)
 
 
 def _joined(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Each write makes a Parquet row group, and small ones are slow to read."""
+    """Joins small blocks. Each write makes a Parquet row group, and small ones read slowly."""
     pending: list[pa.Table] = []
     rows = size = 0
     for block in blocks:
@@ -164,11 +168,11 @@ def _joined(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 
 def _for_spreadsheets(table: pa.Table) -> pa.Table:
-    columns = [_inert(c) if c.type == pa.string() else c for c in table.columns]
-    return pa.table(columns, names=_inert(pa.array(table.column_names)).to_pylist())
+    columns = [_escape_formulas(c) if c.type == pa.string() else c for c in table.columns]
+    return pa.table(columns, names=_escape_formulas(pa.array(table.column_names)).to_pylist())
 
 
-def _inert(texts: pa.Array) -> pa.Array:
+def _escape_formulas(texts: pa.Array) -> pa.Array:
     """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     is_formula = pc.and_not(
         pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _NUMBER)

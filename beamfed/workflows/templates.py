@@ -1,4 +1,4 @@
-"""A run and its exports as one Dataflow job, which is written down for the service to start."""
+"""Writes a run and its exports as a Dataflow template: one job that the service starts later."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,7 +25,10 @@ Exports = Sequence[tuple[str, ExportSpec]]  # each with the path of its run
 
 
 def write_template(spec: RunSpec, exports: Exports, location: str) -> None:
-    """A finished run gets a job too, since a launch with none fails. That job only exports."""
+    """Writes the job to `location`.
+
+    A finished run gets a job too, because a launch without a job fails. That job only exports.
+    """
     runner = Runner(spec.beam_flags)
     if runner.name != "dataflow":
         raise InputError("A template is for --runner=DataflowRunner.")
@@ -44,8 +47,8 @@ def write_template(spec: RunSpec, exports: Exports, location: str) -> None:
                 f"An earlier job may still be running {directory.path}. Launch this one when that "
                 "has ended, or after `beamfed cancel`."
             )
-        # The job's id is not known here, and the service may never start it. So it takes the
-        # permit itself, as a user's own pipeline does.
+        # The job's id is not known here, and the service may never start the job. So the job takes
+        # the permit itself, as a user's own pipeline does.
         permit = Permit.new(directory.path, "pipeline", spec.rounds, ends_with_process=False)
         submission = prepare(directory, spec, runner, permit)
         if not submission.is_whole:
@@ -65,8 +68,9 @@ def write_template(spec: RunSpec, exports: Exports, location: str) -> None:
 
 
 def _export(_: object, exports: Exports) -> None:
-    """A gate that does not hold fails the job, and leaves the run finished."""
-    # A gate may measure in a local pipeline, and Beam keeps a running step's state in its thread.
+    """Runs the exports. A gate that does not hold fails the job, but the run stays finished."""
+    # A gate may run a local pipeline of its own. That needs another thread, because Beam keeps the
+    # state of the running step in this one.
     with located(), ThreadPoolExecutor(1) as aside:
         for run, wanted in exports:
             aside.submit(export, RunView(run), wanted).result()

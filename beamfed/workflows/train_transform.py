@@ -31,15 +31,22 @@ class Trained(NamedTuple):
 
 
 class Train(beam.PTransform):
-    """Trains on a store, and gives the bits that `bf.train` gives.
+    """A Beam transform that trains on a store. The result equals that of `bf.train`, bit for bit.
 
-    The input is a PCollection of one store or its path, such as `bf.WriteToStore` gives. With
-    `data`, it is the pipeline itself. A pipeline that is run again resumes the run in `out`.
+    Its input is a PCollection of one store or its path, such as `bf.WriteToStore` gives. If `data`
+    is given, apply the transform to the pipeline itself instead. A pipeline that is run again
+    resumes the run in `out`.
+
+    Its output has two PCollections, which get their elements once the run has finished: `metrics`
+    has a dict for each round, and `run` has the run's path.
 
     Args:
-      algorithm: Such as `bf.fedavg(bf.models.mlp())`, or a process, as `bf.run` takes it.
-      settings: The other arguments of `bf.train`, or for a process those of `bf.run`. `test` may
-        be a PCollection of one store too.
+      algorithm: An algorithm such as `bf.fedavg(bf.models.mlp())`, or a process as `bf.run` takes
+        it.
+      data: What `bf.load` returns, or a store.
+      out: The run's folder.
+      settings: The other arguments of `bf.train`, or for a process those of `bf.run`. `test` may be
+        a PCollection of one store too.
     """
 
     def __init__(
@@ -65,7 +72,8 @@ class Train(beam.PTransform):
     def display_data(self) -> dict[str, Any]:
         return dict(self._spec.about())
 
-    def expand(self, stores: Any) -> Any:  # a `Trained`, which Beam would take for a type hint
+    # The result is a `Trained`. We do not annotate that, since Beam would take it for a type hint.
+    def expand(self, stores: Any) -> Any:
         spec, pipeline, inputs = self._spec, stores.pipeline, dict(self._inputs)
         if isinstance(stores, beam.PCollection) != (spec.data is _TO_COME):
             raise InputError(

@@ -1,4 +1,4 @@
-"""`train` and `run`: a run's spec as the arguments of a function."""
+"""`train` and `run`, which build a run's spec from their arguments and execute it."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -49,29 +49,42 @@ def train(
     """Trains until `rounds` are committed in `out`. The same call resumes an unfinished run.
 
     Args:
-      algorithm: Such as `bf.fedavg(bf.models.mlp())`.
-      data: What `bf.load` gives, or a store.
-      cohort: Clients a round, and in a private run their expected number. By default 20.
-      test: By default, a share of `data` is held out.
-      hold_out: `clients`, or `rows` of each client. By default clients, if there are ten or more.
-      eval_every: Rounds between evaluations. With 0 there are none, and nothing is held out.
-      labels: The names of the classes, in place of those that the data has.
-      scales: The mean and standard deviation of numeric columns, in place of the data's.
-      categories: The names that each of these columns may hold. Any other counts as missing.
-      init_from: A run whose last state, features and privacy ledger this one starts from.
-        `latest:runs/*` is the newest finished run there.
-      on_drift: `warn`, or `fail` with a `GateError`, if the data is unlike that run's.
-      validation: Set some of each training client's rows aside, and report `validation/...` on
-        them. The test rows stay the same. The next two imply it.
-      keep_best: Keep the round that is best by this validation metric, such as `loss`, for
-        `round="best"`. `main` is the task's own. Put `min:` or `max:` before one of yours.
-      patience: Finish once so many evaluations in a row have not been the best.
-      pooled: Train on all the clients' rows as if one client had them. The test is the same.
-      work_units: Into how many parts a cohort is cut, which is how many workers it can occupy.
-        It fixes the order of the sums, and so the last bits of the result.
+      algorithm: An algorithm, such as `bf.fedavg(bf.models.mlp())`.
+      data: What `bf.load` returns, or a store.
+      out: The run's folder.
+      cohort: The number of clients in a round, or in a private run their expected number. By
+        default it is 20.
+      test: The data to test on. By default, a share of `data` is held out.
+      hold_out: What to hold out: `clients`, or `rows` of each client. By default it is clients, if
+        there are ten or more.
+      eval_every: The number of rounds between evaluations. With 0 there are no evaluations, and
+        nothing is held out.
+      privacy: A `bf.Privacy`, which makes the run differentially private for each client.
+      labels: The names of the classes, in place of those found in the data.
+      scales: The mean and standard deviation of numeric columns, in place of those of the data.
+      categories: The names that each of these columns may hold. Any other name counts as missing.
+      init_from: A run whose last state, features and privacy ledger this run starts from.
+        `latest:runs/*` means the newest finished run in `runs`.
+      on_drift: What to do if the data is unlike that of `init_from`: `warn`, or `fail` with a
+        `GateError`.
+      validation: Whether to set some of each training client's rows aside, and report
+        `validation/...` on them. The test rows stay the same. `keep_best` and `patience` imply it.
+      keep_best: A validation metric, such as `loss`. The run keeps the state that is best by it,
+        for `round="best"`. `main` means the task's main metric. Put `min:` or `max:` before a
+        metric of your own.
+      patience: The run finishes after this many evaluations in a row without a new best.
+      pooled: Whether to train on all the clients' rows as if one client had them. The test data
+        stays the same.
+      threads: The number of threads that a worker computes clients on.
+      backend: `numpy` or `xla`.
+      work_units: The number of parts that a cohort is cut into, which is how many workers it can
+        occupy. It fixes the order of the sums, and so the last bits of the result.
+      rounds_per_job: The number of rounds in one Beam job. By default it is chosen to suit the
+        runner.
       retries: How many times in a row a failed job is submitted again.
-      detach: Submit one job that does it all, and return. `Run.wait` waits for it.
-      beam_flags: Such as `["--runner=FlinkRunner"]`.
+      detach: Whether to submit one job that does all the work, and return at once. `Run.wait` waits
+        for that job.
+      beam_flags: Beam's flags, such as `["--runner=FlinkRunner"]`.
       progress: True shows a progress bar. A function is called after each round with a dict of
         `round` and its metrics. A list may hold both.
 
@@ -127,9 +140,10 @@ def run(
     beam_flags: Sequence[str] = (),
     progress: Watchers = None,
 ) -> Run:
-    """Runs rounds of a pair (initialize, next), or goes on with them. The arguments are `train`'s.
+    """Runs rounds of your own process. The same call resumes an unfinished run.
 
-    `process` may also be a function that makes the pair from the type of one client's data.
+    `process` is a pair of computations (initialize, next), or a function that makes the pair from
+    the type of one client's data. The other arguments are as in `train`.
     """
     spec = ProcessSpec(
         process=process,

@@ -1,7 +1,8 @@
 """A run as one transform that needs no driver: it partitions, plans, trains and writes the model.
 
-The submitter plans if the stores are there, so that mistakes come early and the workers need none
-of the user's code. Otherwise planning is a step of the job, which carries the spec.
+If the stores exist already, the process that submits the job plans the run, so that mistakes show
+early and the workers need none of the user's code. Otherwise planning is a step of the job, and the
+job carries the spec.
 """
 
 import dataclasses
@@ -34,12 +35,13 @@ from beamfed.workflows.starting import start, warn_of_idle_workers
 
 @dataclass(frozen=True)
 class Errand:
-    """The first element of a job that plans its run."""
+    """The first element of a job that plans its own run. It carries the spec and the permit."""
 
     permit: Permit
     spec: Parcel
     first_round: int
-    stores: Mapping[str, str] = dataclasses.field(default_factory=dict)  # by field of the spec
+    # The paths of the stores that the pipeline gave, for the spec's fields "data" and "test".
+    stores: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def opened(self) -> RunSpec:
         spec: RunSpec = self.spec.open()
@@ -54,8 +56,8 @@ class Submission:
     spec: RunSpec
     permit: Permit
     first: Ticket | Errand
-    done: int  # rounds
-    rounds: int  # that the run is to reach
+    done: int  # The number of rounds that are committed already.
+    rounds: int  # The number of rounds that the run is to reach.
     eval_every: int
 
     @property
@@ -66,6 +68,7 @@ class Submission:
 
     @property
     def is_whole(self) -> bool:
+        """Whether this job takes the run to its last round."""
         return self.numbers.stop > self.rounds
 
     def transform(self, distributed: bool) -> "WholeRun":
@@ -75,12 +78,13 @@ class Submission:
 
 
 def prepare(directory: RunDirectory, spec: RunSpec, runner: Runner, permit: Permit) -> Submission:
-    """Does in a claimed folder all that can be done before the job is submitted."""
+    """Does all that can be done in a claimed folder before the job is submitted."""
 
     def get_store(data: Dataset, out: str, **how: Any) -> Store:
         if source_of(data):
             return _stored(data, out, runner=runner, **how)
-        return build_store(data, out, None, **how)  # it is in memory, and would swell the job
+        # Data in memory is partitioned here, since it would make the job itself large.
+        return build_store(data, out, None, **how)
 
     try:
         setup = set_up(spec, directory, get_store)
@@ -94,10 +98,10 @@ def prepare(directory: RunDirectory, spec: RunSpec, runner: Runner, permit: Perm
 def for_workers(
     directory: RunDirectory, spec: RunSpec, runner: Runner, permit: Permit
 ) -> Submission:
-    """Leaves planning to the job."""
+    """Returns a submission that leaves the planning to the job's workers."""
     runner.check_paths(directory.path)
     if getattr(spec, "privacy", None):
-        runner.extras.add("privacy")  # planning works out the noise
+        runner.extras.add("privacy")  # Planning needs the accountant to choose the noise.
     cohort = spec.cohort or USUAL_COHORT
     warn_of_idle_workers(spec.work_units or Grouping(cohort).count(cohort), cohort, runner)
     commits, committed = directory.survey() if is_run(directory.path) else ([], 0)
@@ -108,7 +112,7 @@ def for_workers(
 
 
 class WholeRun(beam.PTransform):
-    """From a submission's first element to the ticket after the job's last round."""
+    """Turns a submission's first element into the ticket that follows the job's last round."""
 
     def __init__(self, rounds: Rounds, plans: bool) -> None:
         super().__init__()
@@ -129,7 +133,7 @@ class WholeRun(beam.PTransform):
 
 
 def with_stores(group: tuple[Any, Iterable[tuple[str, Any]]], wanted: Iterable[str]) -> Errand:
-    """The errand among these named elements, with the one store that came for each field."""
+    """Returns the errand among these named elements, with the store for each `wanted` field."""
     elements = list(group[1])
     (errand,) = (value for name, value in elements if name == "errand")
     stores = {}
@@ -159,7 +163,7 @@ def _stored(
     labelled: bool = True,
     runner: Runner | None = None,
 ) -> Store:
-    """Opens a store, and never builds one."""
+    """Opens a store, or raises `_StoreMissingError` with the order to build it."""
     order = StoreOrder(data, out, like, labelled)
     if order.check(runner):
         raise _StoreMissingError(order)
@@ -182,7 +186,10 @@ def _claim(errand: Any) -> Any:
 
 
 def _missing_store(errand: Errand, field: str) -> StoreOrder | None:
-    """Planning itself says which store it lacks, so the two cannot disagree."""
+    """Returns the order for a store that planning lacks, or None.
+
+    We find out by trying to plan, so that the store is always the one that planning will ask for.
+    """
     with errand.permit.working():
         errand.permit.check_free()
         spec = errand.opened()

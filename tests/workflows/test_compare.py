@@ -276,7 +276,7 @@ def test_an_error_that_blew_up_does_not_flatten_the_charts(study):
     wild = next(row for row in result["rows"] if not row["best"])
     wild["diverged"], wild["curve"][-1]["mean"], wild["clients"]["ranking"][0] = 1, 7e19, -7e19
     page = "".join(study_parts(result))
-    assert "e+19" not in page and f"leave out what diverged: {wild['name']}." in page
+    assert "e+19" not in page and f"leave out the rows that diverged: {wild['name']}." in page
 
 
 @slow

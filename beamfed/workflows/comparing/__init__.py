@@ -1,1 +1,1 @@
-"""A study: runs that differ in some settings, over seeds, beside pooling and training alone."""
+"""Studies, which compare federated runs with pooling the data and with training alone."""

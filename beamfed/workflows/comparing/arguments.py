@@ -1,4 +1,4 @@
-"""`compare`: a study's spec as the arguments of a function."""
+"""`compare`, which builds a study's spec from its arguments and runs the study."""
 
 import dataclasses
 import inspect
@@ -49,20 +49,25 @@ def compare(
 ) -> Study:
     """Trains each combination of `vary` with each seed, beside a pooled and a local baseline.
 
-    The same call resumes an unfinished study, and one with more values or seeds extends it.
+    The same call resumes an unfinished study, and a call with more values or seeds extends it.
 
     Args:
-      algorithm: One, or several by name, or a function that makes one from varied settings.
-      data: What `bf.load` gives, or a store, or a function that gives one from varied settings.
+      algorithm: An algorithm, a dict of algorithms by name, or a function that makes an algorithm
+        from the varied settings.
+      data: What `bf.load` returns, a store, or a function that makes either from the varied
+        settings.
+      out: The study's folder.
       vary: The values of each setting, as a list, or as a dict that names them. A setting is a
-        parameter of one of those functions, an argument of `train` or of `bf.Privacy`, or one of
-        `model`, `client`, `server`, `client_lr`, `server_lr`, `epochs`, `batch_size`,
-        `local_steps`, `weighting` and `dropout`. An `epsilon` of None is no privacy.
-      seeds: How many, counting from `seed`.
-      progress: As in `train`. A function's dict also has the row's `name` and the `seed`.
-      **settings: Other arguments of `train`, for every run.
+        parameter of one of those two functions, an argument of `train` or of `bf.Privacy`, or one
+        of `model`, `client`, `server`, `client_lr`, `server_lr`, `epochs`, `batch_size`,
+        `local_steps`, `weighting` and `dropout`. An `epsilon` of None means no privacy.
+      seeds: The number of seeds, which count up from `seed`.
+      progress: As in `train`. The dict that a function gets also has the row's `name` and the
+        `seed`.
+      **settings: Other arguments of `train`, which apply to every run.
     """
-    for name in settings.keys() - _OF_TRAIN:
+    if unknown := settings.keys() - _OF_TRAIN:
+        name = min(unknown)
         raise InputError(f"compare has no argument {name!r}.{suggest(name, _OF_TRAIN)}")
     if not isinstance(vary, Mapping | None):
         raise InputError(f"`vary` is a dict, such as {{'client_lr': [0.03, 0.1]}}, not {vary!r}.")
@@ -83,7 +88,7 @@ def compare(
 
 
 def _named(key: str, values: Any) -> list[tuple[Any, Any]]:
-    """Each value, after what the table shows for it."""
+    """Returns a pair for each value of one setting: its label in the table, and the value."""
     if isinstance(values, Mapping):
         return [(str(name), value) for name, value in values.items()]
     if isinstance(values, str) or not isinstance(values, Iterable):
@@ -100,7 +105,7 @@ def _label(value: Any) -> Any:
 
 
 def _arguments(given: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    """Those of `train`, for one combination."""
+    """Returns the arguments of `train` for one combination of the varied `values`."""
     if "algorithm" in values:
         given["algorithm"] = values.pop("algorithm")
     taken: set[str] = set()
@@ -113,7 +118,7 @@ def _arguments(given: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     given |= {key: left.pop(key) for key in _OF_TRAIN & left.keys()}
     if private := {key: left.pop(key) for key in _OF_PRIVACY & left.keys()}:
         given["privacy"] = _privacy(given.get("privacy"), private)
-    # A rate applies to the optimizer that is varied beside it.
+    # Rates are set last, so that they apply to an optimizer that is varied too.
     for key in sorted(left, key=lambda key: key.endswith("_lr")):
         given["algorithm"] = _changed(given["algorithm"], key, left[key])
     return given | {"data": as_dataset(given["data"])}
@@ -136,6 +141,7 @@ def _privacy(usual: Privacy | None, changes: dict[str, Any]) -> Privacy | None:
 
 
 def _changed(algorithm: Any, key: str, value: Any) -> FedAvg:
+    """Returns the algorithm with one setting changed."""
     if key not in _OF_FEDAVG or not isinstance(algorithm, FedAvg):
         hint = suggest(key, {*_OF_FEDAVG, *_OF_TRAIN, *_OF_PRIVACY} - {key})
         raise InputError(
@@ -149,7 +155,7 @@ def _changed(algorithm: Any, key: str, value: Any) -> FedAvg:
         value = replace(optimizer, rate=value)
     changed = replace(algorithm, **{key: value})
     if key == "client" or (key == "model" and algorithm._automatic_rate):
-        # A rate that is left open follows from the model.
+        # The default rate depends on the model, so `fedavg` must choose it again.
         client: Any = changed.client
         made = fedavg(
             changed.model, client=value if key == "client" else replace(client, rate=None)

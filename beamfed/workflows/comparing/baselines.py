@@ -1,6 +1,7 @@
-"""The settings that the baselines try, and how much each may train.
+"""The settings that the baselines try, and how much each baseline may train.
 
-A baseline keeps what a client does with its rows, and drops all that is about federating.
+A baseline keeps the settings of a client's own training, and drops those of the federation. A turn
+is one client's training in one round.
 """
 
 import dataclasses
@@ -26,15 +27,17 @@ from beamfed.workflows.spec import TrainSpec
 from beamfed.workflows.starting import cohort_size
 
 TRAINING_ROWS = Population(1, "train", spares_validation=True)
-# With few of many clients in a round, a client's own turns would be too few to learn anything.
+# If a cohort is a small share of the clients, the average client has too few turns to learn
+# anything alone. So the local baseline gets at least this many.
 LEAST_LOCAL_TURNS = 30
 _RATE_FACTORS = (1 / 3, 3, 1 / 10, 10)
 _OF_A_CLIENT = (
     *("model", "client", "_automatic_rate", "penalty", "epochs", "batch_size", "local_steps"),
     *("freeze", "train_only", "loss", "metrics", "class_weight"),
 )
-# They do not tell one try from another: a run may get more rounds, and the rest change no bit.
-_NO_PART = (
+# These settings are left out of a try's key. A try is shared among variants that differ in them,
+# and it may get more rounds later.
+_NOT_IN_KEY = (
     *("out", "seed", "rounds", "cohort", "patience", "work_units", "on_drift"),
     *("threads", "rounds_per_job", "retries", "beam_flags"),
 )
@@ -46,7 +49,8 @@ class Try:
 
     spec: TrainSpec
     algorithm: FedAvg
-    cohort: int  # the largest among the variants that it stands for, as are the spec's rounds
+    # The cohort and the spec's rounds are the largest among the variants that share this try.
+    cohort: int
     key: str
 
     @property
@@ -57,12 +61,15 @@ class Try:
         return {name.replace("_", "-"): value for name, value in own.items() if value}
 
     def local_turns(self, store: Store) -> int:
-        """As many as a client gets in the federation, on average."""
+        """Returns the turns of a client that trains alone: its average in the federation.
+
+        The result is at least `LEAST_LOCAL_TURNS`, but no more than the number of rounds.
+        """
         turns = math.ceil(self.spec.rounds * self.cohort / store.clients)
         return min(max(turns, LEAST_LOCAL_TURNS), self.spec.rounds)
 
     def pooled(self, store: Store) -> TrainSpec:
-        """In each round it trains on as many rows as a whole cohort does."""
+        """Returns the pooled run's spec. Its rounds train on as many rows as a cohort does."""
         algorithm, sizes = self.algorithm, store.all_sizes()
         rows = np.cumsum(TRAINING_ROWS.has_rows(np.arange(1, sizes.max() + 1)))[sizes - 1]
         is_everyone = self.cohort == store.clients
@@ -79,12 +86,16 @@ class Try:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """What its runs depend on, beside the data and the seed. They may get more rounds."""
+        """What the try's runs depend on, apart from the data, the seed and the number of rounds."""
         return self.key, self.cohort, self.spec.patience
 
 
 def tries_for(variants: Sequence[Variant], clients: int) -> list[Try]:
-    """Those of the variants, and then other rates, until the baselines have as many chances."""
+    """Returns the settings that the baselines try.
+
+    These are the variants' own settings, and then the same with other client rates, until the
+    baselines have as many chances to do well as the federated runs have.
+    """
     found: dict[tuple[str, object], Try] = {}
     for variant in variants:
         cohort = cohort_size(variant.plain.cohort, clients)
@@ -106,7 +117,10 @@ def tries_for(variants: Sequence[Variant], clients: int) -> list[Try]:
 
 
 def _alone(algorithm: Any) -> FedAvg:
-    """A process of the user's own has only some of these, and gets the defaults for the rest."""
+    """Returns plain `fedavg` with the algorithm's settings for a client's own training.
+
+    A user's own process has only some of those settings, and gets the defaults for the rest.
+    """
     kept = {name: getattr(algorithm, name) for name in _OF_A_CLIENT if hasattr(algorithm, name)}
     if isinstance(kept.get("penalty"), Proximal):
         kept["penalty"] = None
@@ -124,20 +138,23 @@ def _other_rates(tries: Sequence[Try]) -> Iterator[Try]:
 
 def _try(spec: TrainSpec, algorithm: FedAvg, cohort: int, origin: str) -> Try:
     spec = replace(spec, algorithm=algorithm)
-    key = json.dumps(_encoded(spec, _NO_PART))
-    # Two lambdas are described alike, so there the origin keeps their folders apart.
+    key = json.dumps(_encoded(spec, _NOT_IN_KEY))
+    # All lambdas have the same description, so we add the variant's name to keep their folders
+    # apart.
     return Try(spec, algorithm, cohort, key + origin if '{"described":' in key else key)
 
 
 def _likeness(each: Try) -> tuple[str, object]:
-    text = json.dumps(_encoded(each.spec, _NO_PART))
+    """Returns a value that is equal for tries that train alike. Lambdas compare by identity."""
+    text = json.dumps(_encoded(each.spec, _NOT_IN_KEY))
     parts = (getattr(each.algorithm, name) for name in _OF_A_CLIENT)
     return text, tuple(id(p) for p in parts if '{"described":' in json.dumps(spec_json.encode(p)))
 
 
 def _encoded(spec: TrainSpec, without: Sequence[str]) -> dict[str, Any]:
-    """Without the data, whose path changes if the study is moved."""
+    """Returns the spec as JSON, without the data, whose path changes if the study is moved."""
     names = (field.name for field in dataclasses.fields(spec) if field.name != "data")
     values = {name: getattr(spec, name) for name in names if name not in without}
-    # Leaving out what is off keeps a try's folder when a later version adds a setting.
+    # We leave out settings that are off, so that a try keeps its folder when a later version adds a
+    # setting.
     return {name: spec_json.encode(value) for name, value in values.items() if value}

@@ -42,16 +42,20 @@ _SIDES = {"validation": Population(1, "validation"), "test": Population(1, "test
 
 
 def train_alone(tried: Try, pooled: str, store: Store, folder: str, runner: Runner) -> Trial:
-    """The clients start as the `pooled` run did. What `folder` has is not computed again."""
+    """Trains each client alone, from the first weights of the run at `pooled`.
+
+    The results are kept in `folder`, and are not computed again.
+    """
     start, spec = StoredRun(pooled), tried.spec
-    start.commits = []  # the run before its first round
+    start.commits = []  # This shows the run as it was before its first round.
     seed, weights = start.manifest.settings["seed"], start.weights()
     features = start.features.for_training_on(store.columns)
     metric, _ = main_metric(features)
     choice = Choice.from_setting(start.manifest.settings["keep_best"], spec.patience)
     evaluated = [*range(spec.eval_every, spec.rounds, spec.eval_every), spec.rounds]
     training, turns = tried.algorithm.training_alone(features, seed), tried.local_turns(store)
-    # The first weights are known by the run, whose check on resuming covers the user's code too.
+    # The pooled run's id stands for the settings and the user's code, since that run refuses to
+    # resume if they have changed.
     key = digest(start.directory.run_id, sha256_of(list(weights.values())), evaluated, turns)
     path = files.join(folder, f"local-{key}")
     if not files.exists(f"{path}.json"):
@@ -87,9 +91,10 @@ def _computation(
     turns: int,
     metric: str,
 ) -> Computation:
-    """Gives the totals of all clients at each evaluation, and each client's own test metric.
+    """Returns the computation in which each client trains and scores its own model.
 
-    A client's turns are spread evenly over the rounds, so a schedule runs its whole course.
+    For each evaluation, it gives the totals over all clients and each client's own test metric. A
+    client's turns are spread evenly over the rounds, so that a schedule runs its whole course.
     """
     task, last = training.task, evaluated[-1]
     ends = np.array([0, *(math.ceil(number * turns / last) for number in evaluated)], np.int32)
@@ -136,7 +141,7 @@ def _curve(objective: Objective, totals: Any, evaluated: Sequence[int]) -> Itera
 
 
 def _chosen(curve: Iterator[dict[str, Any]], choice: Choice) -> tuple[list[dict[str, Any]], int]:
-    """The curve until the patience ends, and its best round, by the rule that a run follows."""
+    """Returns the curve up to where patience ends, and its best round, as a run would."""
     standing, seen = Standing(), []
     for point in curve:
         seen.append(point)

@@ -1,4 +1,4 @@
-"""Telling of a study as it goes."""
+"""Reports a study's progress."""
 
 import contextlib
 import logging
@@ -12,7 +12,7 @@ from beamfed.workflows.progress import Progress, Watchers, listed, new_bar
 
 
 class Narrator:
-    """With True among the watchers: a line for each job, and a bar for its rounds."""
+    """Reports each job to the watchers. For True, it prints a line and shows a bar of rounds."""
 
     def __init__(self, progress: Watchers) -> None:
         asked = listed(progress)
@@ -28,7 +28,7 @@ class Narrator:
 
     @contextlib.contextmanager
     def watching(self, name: str, seed: int, rounds: int) -> Iterator[list[Any]]:
-        """The watchers of one run. A callback also learns which run it is."""
+        """Yields the watchers of one run. A callback also gets the run's name and seed."""
 
         def told(callback: Any) -> Any:
             return lambda metrics: callback({"name": name, "seed": seed, **metrics})
@@ -61,7 +61,7 @@ class _Bar:
 
 @contextlib.contextmanager
 def each_message_once() -> Iterator[None]:
-    """Every run of a study would repeat what is logged about the data."""
+    """Drops repeated log messages, since every run of a study logs the same about the data."""
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:

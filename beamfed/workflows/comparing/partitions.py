@@ -1,4 +1,4 @@
-"""A study's stores: one for each way in which its variants read the data, which is mostly one."""
+"""A study's stores. There is one for each way of reading the data, so most studies have one."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,12 +18,15 @@ from beamfed.workflows.comparing.variants import Variant, digest, name_of
 
 @dataclass(frozen=True)
 class Partition:
-    name: str  # the varied settings that tell it from the others, or empty if it is the only one
+    """One store, and the variants that read it."""
+
+    name: str  # The varied settings that distinguish it, or empty if it is the only store.
     store: Store
-    variants: Sequence[Variant]  # whose data is the store
+    variants: Sequence[Variant]  # Their specs have the store as their data.
 
 
 def partitioned(variants: Sequence[Variant], folder: str, runner: Runner) -> list[Partition]:
+    """Groups the variants by how they read the data, and builds a store for each group."""
     groups: dict[str, list[Variant]] = {}
     for variant in variants:
         groups.setdefault(_key(variant.spec.data, folder), []).append(variant)

@@ -1,4 +1,4 @@
-"""From the trials of each seed to a row of the study's table, as JSON."""
+"""Combines the trials of all seeds into one row of the study's table, as JSON."""
 
 import math
 import statistics
@@ -12,7 +12,7 @@ from beamfed.workflows.keeping_best import TEST
 Row = dict[str, Any]
 _MOST_NAMED = 5
 _MOST_STEPS = 50
-_TIE = 1e-6  # relative; means of the same shares may differ in their last bits
+_TIE = 1e-6  # A relative tolerance, since equal means may differ in their last bits.
 
 
 class Measure(NamedTuple):
@@ -23,14 +23,14 @@ class Measure(NamedTuple):
 
 
 def over_seeds(values: Iterable[float]) -> dict[str, Any]:
-    """The deviation is that of a sample, and 0 for one seed."""
+    """Returns the values with their mean and sample standard deviation, which is 0 for one seed."""
     listed = list(values)
     deviation = statistics.stdev(listed) if len(listed) > 1 else 0.0
     return {"mean": statistics.fmean(listed), "std": deviation, "values": listed}
 
 
 def best_of(candidates: Sequence[Sequence[Trial]], choice: Choice) -> int | None:
-    """The place of the one with the best mean on the validation rows. Of equals, the first."""
+    """Returns the index of the candidate with the best validation mean. The first wins a tie."""
     means = {
         at: choice.sign * statistics.fmean(trial.reported[choice.metric] for trial in trials)
         for at, trials in enumerate(candidates)
@@ -40,7 +40,10 @@ def best_of(candidates: Sequence[Sequence[Trial]], choice: Choice) -> int | None
 
 
 def row_of(trials: Sequence[Trial], measure: Measure, alone: Sequence[Trial] | None) -> Row:
-    """A metric is left out unless every seed has it, so that lucky seeds do not stand for all."""
+    """Returns the row for these trials. `alone` has the local baseline's, to compare clients with.
+
+    A metric is left out unless every seed has it, so that lucky seeds do not stand for all.
+    """
     names = [name for name in _shared(t.reported for t in trials) if "/" in name]
     sent = [trial.reported.get(UPLOADED) for trial in trials]
     spent = [trial.privacy for trial in trials if trial.privacy]
@@ -63,7 +66,7 @@ def _shared(mappings: Iterable[Mapping[Any, Any]]) -> list[Any]:
 
 
 def _curve(trials: Sequence[Trial], metric: str) -> list[dict[str, float]]:
-    """As far as every seed went."""
+    """Returns the metric's mean and deviation in each evaluated round that every seed reached."""
     by_round = [{p["round"]: p for p in trial.curve if metric in p} for trial in trials]
     curve = []
     for number in _shared(by_round):
@@ -76,7 +79,7 @@ def _curve(trials: Sequence[Trial], metric: str) -> list[dict[str, float]]:
 
 
 def _gains(trials: Sequence[Trial], alone: Sequence[Trial], sign: int) -> dict[str, Any] | None:
-    """Each client's mean score over the seeds, against that of its own model."""
+    """Compares each client's score with that of its own model. Both are means over the seeds."""
     found: list[dict[str, Any]] = []
     for client in _shared(trial.clients for trial in (*trials, *alone)):
         score, own = (
@@ -98,6 +101,6 @@ def _gains(trials: Sequence[Trial], alone: Sequence[Trial], sign: int) -> dict[s
         "gain": sum(gain > 0 for gain in gains),
         "lose": sum(gain < 0 for gain in gains),
         "lose_most": [each for each in found[:_MOST_NAMED] if each["gain"] < 0],
-        # That of the middle client in each of so many equal parts, from the lowest to the highest.
+        # We cut the sorted clients into `steps` equal parts, and take the middle gain of each.
         "ranking": [gains[(2 * at + 1) * len(gains) // (2 * steps)] for at in range(steps)],
     }

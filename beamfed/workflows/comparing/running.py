@@ -1,4 +1,4 @@
-"""Runs a study, or goes on with it. Each of its runs goes through `execute`, as any run does."""
+"""Runs or resumes a study. Each of its runs goes through `execute`, as any other run does."""
 
 import logging
 import os
@@ -30,7 +30,8 @@ _log = logging.getLogger(__name__)
 
 
 def run_study(spec: StudySpec, progress: Watchers = None) -> Study:
-    runner = Runner(spec.variants[0].spec.beam_flags)  # first, since its flags may locate the study
+    # The runner comes first, because its flags may say how to reach the bucket of the study.
+    runner = Runner(spec.variants[0].spec.beam_flags)
     path, narrator = files.absolute(spec.out), Narrator(progress)
     with study.claimed(path), each_message_once():
         partitions = partitioned(spec.variants, files.join(path, STORES), runner)
@@ -39,11 +40,11 @@ def run_study(spec: StudySpec, progress: Watchers = None) -> Study:
             for each in partitions
         ]
         narrator.total = spec.seeds * sum(group.jobs for group in groups)
-        # Seed by seed, so that a mistake in any variant shows early.
+        # We run all variants with one seed before the next, so that a mistake in any shows early.
         for seed in spec.seed_list:
             for group in groups:
                 group.run(seed)
-            measure, choice = _yardsticks(groups)
+            measure, choice = _measure_and_choice(groups)
         result = {
             "data": os.path.basename(spec.variants[0].spec.data.name.rstrip("/")),
             "metric": TEST + measure.name,
@@ -57,7 +58,10 @@ def run_study(spec: StudySpec, progress: Watchers = None) -> Study:
 
 @dataclass
 class _Group:
-    """The variants that share a store, with their baselines. The trials are by place and seed."""
+    """The variants that share a store, with their baselines.
+
+    `federated`, `pooled` and `local` map the index of a variant or try to its trial for each seed.
+    """
 
     partition: Partition
     tries: Sequence[Try]
@@ -75,8 +79,8 @@ class _Group:
     def run(self, seed: int) -> None:
         store, scores = self.partition.store, files.join(self.path, SCORES)
         variants, trials = self.partition.variants, {}
-        # A private run may ask for more flags, such as the labels, which a run that is done would
-        # refuse. So those go first.
+        # Private runs go first. One may turn out to need more flags, such as the labels, and a run
+        # that had already finished without those flags would refuse them.
         for variant in sorted(variants, key=lambda each: each.spec.privacy is None):
             with naming(variant.settings):
                 trials[variant.name] = self._train(variant.spec, variant.name, variant.folder, seed)
@@ -93,7 +97,7 @@ class _Group:
 
     @property
     def _reading(self) -> object:
-        """What else tells two ways of reading one store apart."""
+        """The settings that distinguish two ways of reading the same store."""
         data = self.partition.variants[0].spec.data
         return data.label, data.features, data.exclude, data.task, dict(data.columns)
 
@@ -128,7 +132,7 @@ class _Group:
         def baseline(kind: str, at: int, row: Row) -> Row:
             others = [each.settings for each in self.tries]
             chosen = {k: v for k, v in others[at].items() if any(o.get(k) != v for o in others)}
-            more = {UPLOADED: None, "tries": len(self.tries)}  # neither sends an update
+            more = {UPLOADED: None, "tries": len(self.tries)}  # A baseline uploads nothing.
             return head(self._named(kind), kind, chosen) | row | more
 
         return [
@@ -142,8 +146,11 @@ class _Group:
         ]
 
 
-def _yardsticks(groups: Sequence[_Group]) -> tuple[Measure, Choice]:
-    """The metric to report and that to choose by. A pooled run has both, and is never private."""
+def _measure_and_choice(groups: Sequence[_Group]) -> tuple[Measure, Choice]:
+    """Returns the metric to report, and the rule to choose by.
+
+    The rule is read from a pooled run, which always has one because it is never private.
+    """
     rows = (row for group in groups for row in (group.pooled[0], *group.federated.values()))
     runs = [StoredRun(str(trials[-1].run)) for trials in rows]
     measures = sorted({Measure(*main_metric(run.features)) for run in runs})

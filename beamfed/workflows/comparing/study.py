@@ -1,4 +1,4 @@
-"""A study's folder, and `Study`, which reads its results."""
+"""Writes a study's results to its folder, and reads them back as a `Study`."""
 
 import contextlib
 import functools
@@ -25,6 +25,7 @@ _FOLDER = ownership.Folder("a study", RESULTS, {STORES, RUNS, SCORES, TABLE}.__c
 
 @contextlib.contextmanager
 def claimed(path: str) -> Iterator[None]:
+    """Locks the study's folder, and refuses a folder that holds someone else's files."""
     if files.exists(files.join(path, RESULTS)) and not study_folder.has_results(path):
         raise InputError(
             f"{path} has a {RESULTS} that beamfed did not write. Choose another `out`."
@@ -34,7 +35,7 @@ def claimed(path: str) -> Iterator[None]:
 
 
 def write_study(path: str, result: Mapping[str, Any]) -> "Study":
-    """The runs are named from the study's folder, so that it can be moved."""
+    """Writes the results and the table. The runs' paths are relative, so the study can be moved."""
     inside = files.join(path, "")
     rows = [r | {"runs": [run.removeprefix(inside) for run in r["runs"]]} for r in result["rows"]]
     text = json_text({"beamfed_study": _VERSION, **result, "rows": rows})
@@ -46,7 +47,10 @@ def write_study(path: str, result: Mapping[str, Any]) -> "Study":
 
 
 class Study:
-    """The results in a study's folder. Printing it shows the table and the answer."""
+    """The results of a finished study, read from its folder `path`.
+
+    Printing it shows the table, and the answer to whether federating is worth it.
+    """
 
     def __init__(self, path: files.PathLike) -> None:
         self.path = files.absolute(path)
@@ -65,16 +69,16 @@ class Study:
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """Each has a `name`, its `settings`, and `metrics` with their `mean` and `std`."""
+        """The table's rows. Each has a `name`, `settings`, and `metrics` with `mean` and `std`."""
         return list(self._result["rows"])
 
     def summary(self) -> dict[str, Any]:
-        """The rows, the answer and the notes, as JSON."""
+        """Returns the rows, the answer and the notes, as JSON."""
         words = {"answer": wording.answers, "notes": wording.notes}
         return self._result | {name: list(say(self._result)) for name, say in words.items()}
 
     def table(self) -> pa.Table:
-        """A line for each row, as an Arrow table."""
+        """Returns the rows as an Arrow table."""
         flat = list(map(_flat, self.rows))
         names = dict.fromkeys(name for row in flat for name in row)
         return pa.table({name: _column([row.get(name) for row in flat]) for name in names})
@@ -113,5 +117,5 @@ def _flat(row: Mapping[str, Any]) -> dict[str, Any]:
 def _column(values: list[Any]) -> pa.Array:
     try:
         return pa.array(values)
-    except (pa.ArrowException, OverflowError):  # a setting whose values are of several types
+    except (pa.ArrowException, OverflowError):  # A setting's values may have several types.
         return pa.array([None if value is None else str(value) for value in values])

@@ -1,4 +1,4 @@
-"""What one seed of one row gave, whether it is a run or the clients' own models."""
+"""A trial: the result of one row of a study with one seed, from a run or the local baseline."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,22 +28,24 @@ class Score(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
-    curve: Sequence[Mapping[str, float]]  # each evaluation's round, metrics and bytes so far
-    round: int  # the one that is reported, or 0 if none can be
-    clients: Mapping[str, Score] = field(default_factory=dict)  # those that have test rows
+    curve: Sequence[Mapping[str, float]]  # Each evaluation's round, metrics and bytes so far.
+    round: int  # The round that is reported, or 0 if none can be.
+    clients: Mapping[str, Score] = field(default_factory=dict)  # Only clients with test rows.
     run: str | None = None
     diverged: bool = False
     privacy: Mapping[str, Any] | None = None
 
     @property
     def reported(self) -> Mapping[str, float]:
+        """The point of the curve that the table shows. It is empty if no round can be reported."""
         return next((point for point in self.curve if point["round"] == self.round), {})
 
 
 def trial_of(run: RunView, store: Store, folder: str, runner: Runner, threads: int | None) -> Trial:
-    """`folder` keeps the clients' scores, which take a job."""
+    """Returns a run's trial. The clients' scores take a Beam job, so they are kept in `folder`."""
     privacy, diverged = run.summary().get("privacy"), run.status == "diverged"
-    # A run that blew up after its best round still has that round. A private one has no best.
+    # A run reports its best round, even if it diverged later. A private run has no best round, so
+    # it reports its last, unless it diverged.
     number = (0 if diverged else run.round) if privacy else run.best_round or 0
     clients: dict[str, Score] = {}
     if number:
@@ -63,7 +65,7 @@ def read_clients(path: str, metric: str) -> dict[str, Score]:
 
 
 def uploads(history: Sequence[Mapping[str, Any]]) -> dict[int, float]:
-    """The bytes from all clients up to each round, if the run counts them."""
+    """Returns the bytes that all clients have uploaded up to each round, if the run counts them."""
     found, total = {}, 0
     for row in history:
         if {"train/upload_bytes", "train/clients"} <= row.keys():

@@ -1,4 +1,4 @@
-"""What a study is asked to run: each combination of the varied settings, as a run's spec."""
+"""A study's spec, and its variants: one run's spec for each combination of the varied settings."""
 
 import contextlib
 import hashlib
@@ -28,11 +28,11 @@ _FIXED = {
     "detach": "A study needs its driver.",
 }
 
-Settings = Mapping[str, Any]  # the varied ones, under the names of their flags
+Settings = Mapping[str, Any]  # The varied settings, under the names of their flags.
 
 
 def combinations(vary: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
-    """The last setting changes fastest."""
+    """Returns every combination of the values. The last setting changes fastest."""
     count = 1
     for key, values in vary.items():
         check_variable(key)
@@ -45,6 +45,7 @@ def combinations(vary: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
 
 
 def check_variable(key: str) -> None:
+    """Refuses a setting that cannot vary within a study."""
     if reason := _FIXED.get(key.replace("-", "_")):
         raise InputError(f"`vary` cannot take {key!r}. {reason}")
 
@@ -65,7 +66,7 @@ def digest(*parts: object) -> str:
 
 @contextlib.contextmanager
 def naming(settings: Settings) -> Iterator[None]:
-    """Says which combination a mistake is in."""
+    """Adds the combination's name to any `InputError` that is raised inside the block."""
     try:
         yield
     except InputError as error:
@@ -76,15 +77,17 @@ def naming(settings: Settings) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Variant:
+    """One combination of the varied settings."""
+
     settings: Settings
-    spec: TrainSpec  # with the study's folder and first seed
-    plain: TrainSpec  # the same without privacy, from which the baselines are made
+    spec: TrainSpec  # Its `out` is the study's folder, and its `seed` is the first seed.
+    plain: TrainSpec  # The same spec without privacy, from which the baselines are made.
 
     @classmethod
     def of(
         cls, settings: Settings, given: TrainSpec, keep_best: str | None, patience: int | None
     ) -> "Variant":
-        """Sets the run's rows aside as every run of a study does."""
+        """Returns the variant, with the test and validation rows that every run of a study uses."""
         _check_comparable(given)
         spec = replace(given, hold_out="rows", validation=True)
         plain = replace(spec, privacy=None, keep_best=keep_best or MAIN_METRIC, patience=patience)
@@ -97,7 +100,7 @@ class Variant:
 
     @property
     def folder(self) -> str:
-        """It depends on no other variant, so that a study can grow."""
+        """The folder of its runs. The name depends on no other variant, so a study can grow."""
         pairs = (name_of({key: self.settings[key]}) for key in sorted(self.settings))
         exact = ",".join(pairs) or self.name
         safe = re.sub(r"[^a-z0-9=,._-]", "_", exact.lower())[:_LONGEST_FOLDER]

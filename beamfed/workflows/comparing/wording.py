@@ -1,4 +1,4 @@
-"""A study's answer in words and as a table of text, for the terminal and the page alike."""
+"""Puts a study's results into sentences and a table of text, for the terminal and the page."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ Row = Mapping[str, Any]
 
 
 def groups_of(result: Result) -> dict[str, list[Row]]:
-    """The rows that share their data and their baselines. Most studies have one such group."""
+    """Groups the rows that share their data and their baselines. Most studies have one group."""
     groups: dict[str, list[Row]] = {}
     for row in result["rows"]:
         groups.setdefault(row["data"], []).append(row)
@@ -31,7 +31,10 @@ def mean_of(row: Row, metric: str) -> float | None:
 
 
 def figure(value: float, beside: float | None = None) -> str:
-    """With three decimals for a share, and otherwise four digits of the number `beside`."""
+    """Formats a number with three decimals if it is under 10, and otherwise with four digits.
+
+    If `beside` is given, its size chooses the format, so that the two numbers line up.
+    """
     size = abs(value if beside is None else beside)
     if size and not 1e-3 <= size < 1e15:
         return f"{value:.4g}"
@@ -39,7 +42,7 @@ def figure(value: float, beside: float | None = None) -> str:
 
 
 def table_of(result: Result) -> list[list[str]]:
-    """The header, and a line for each row. A column that no row has is left out."""
+    """Returns the header and a line for each row, without any column that is wholly empty."""
     metric = result["metric"]
     last = [] if metric == "test/loss" else ["test/loss"]
     header = ["", metric, "clients gain", "lose", "ε", "uploaded", "round", *last]
@@ -74,17 +77,17 @@ def _share(part: int, whole: int) -> str:
 
 
 def answers(result: Result) -> Iterator[str]:
-    """Whether federating is worth it, in a few sentences for each group."""
+    """Yields a few sentences for each group, which say whether federating is worth it."""
     metric = result["metric"]
     for data, rows in groups_of(result).items():
         prefix = f"With {data}: " if data else ""
         best = next((row for row in rows if row["best"]), None)
         if best is None or (score := mean_of(best, metric)) is None:
-            yield f"{prefix}No federated row has a score. Try a lower rate."
+            yield f"{prefix}No federated row has a score. Try a lower learning rate."
             continue
         which = ""
         if sum(row["kind"] == "federated" for row in rows) > 1:
-            which = f" with {best['name']}, the best on the validation rows"
+            which = f" with {best['name']}, the setting that is best on the validation rows"
         how = f" at ε {best['privacy']['epsilon']:.3g}" if best["privacy"] else ""
         word = metric.partition("/")[2]
         parts = [f"Federating{how} gives a test {word} of {figure(score)}{which}."]
@@ -107,7 +110,7 @@ def answers(result: Result) -> Iterator[str]:
 
 
 def _price_of_privacy(rows: Sequence[Row], best: Row, metric: str) -> Iterator[str]:
-    """From the private rows that are otherwise like the best one."""
+    """Yields the scores of the private rows that differ from the best row only in their privacy."""
     like = apart_from_privacy(best)
     found = [
         (row["privacy"]["epsilon"], score)
@@ -117,7 +120,8 @@ def _price_of_privacy(rows: Sequence[Row], best: Row, metric: str) -> Iterator[s
     ]
     if found:
         scores = (f"{figure(score)} at ε {epsilon:.3g}" for epsilon, score in sorted(found)[::-1])
-        yield f"{'It' if best['privacy'] else 'With privacy it'} is {', '.join(scores)}."
+        when = "At other privacy levels" if best["privacy"] else "With privacy"
+        yield f"{when}, the test {metric.partition('/')[2]} is {', '.join(scores)}."
 
 
 def apart_from_privacy(row: Row) -> str:
@@ -132,13 +136,13 @@ def _against(gain: float, score: float, what: str) -> str:
 
 
 def notes(result: Result) -> Iterator[str]:
-    """What a reader must know to trust the table."""
+    """Yields what a reader must know to trust the table."""
     groups, seeds = groups_of(result), len(result["seeds"])
     spread = f"± is the standard deviation over {seeds} seeds. " if seeds > 1 else ""
     if len(groups) > 1:
         yield (
-            f"{spread}Rows that read the data differently have test rows and baselines of their "
-            "own, so compare each with those."
+            f"{spread}Settings that read the data differently have their own test examples and "
+            "baselines, so compare each setting only with its own baselines."
         )
     else:
         yield spread + _of_the_test(result)
@@ -148,7 +152,7 @@ def notes(result: Result) -> Iterator[str]:
         yield from _unfinished(rows)
     for row in result["rows"]:
         if row["diverged"]:
-            kept = " Its score is that of its best round." if row["metrics"] else ""
+            kept = " Such a seed counts with its best round." if row["metrics"] else ""
             share = f"{row['diverged']} of {counted(seeds, 'seed')}"
             yield f"{row['name']} diverged with {share}.{kept}"
     yield from _of_privacy([row for row in result["rows"] if row["privacy"]], seeds)
@@ -157,16 +161,20 @@ def notes(result: Result) -> Iterator[str]:
 def _of_the_test(result: Result) -> str:
     examples = max(row["test_examples"] for row in result["rows"])
     text = (
-        f"Every row is scored on the same {counted(examples, 'example')}, a fifth of each client's."
+        f"Every row of the table is scored on the same {counted(examples, 'test example')}, a "
+        "fifth of each client's examples."
     )
     best = next((row for row in result["rows"] if row["best"]), None)
     if best and (error := _standard_error(best)):
-        text += f" With so many, an accuracy has a standard error of about {error:.3f}."
+        text += f" With that many examples, an accuracy has a standard error of about {error:.3f}."
     return text
 
 
 def _standard_error(row: Row) -> float:
-    """Of its accuracy, which no number of seeds lowers. It is 0 for other metrics."""
+    """Returns the standard error of the row's test accuracy, or 0 if it has no accuracy.
+
+    The error comes from the number of test rows, so more seeds do not lower it.
+    """
     share = mean_of(row, "test/accuracy") or 0
     return round(math.sqrt(share * (1 - share) / max(row["test_examples"], 1)), 3)
 
@@ -174,13 +182,14 @@ def _standard_error(row: Row) -> float:
 def _of_baselines(rows: Sequence[Row]) -> Iterator[str]:
     pooled, local = (baseline(rows, kind) for kind in ("pooled", "local"))
     yield (
-        f"{pooled['name']} is one model on all clients' rows, which trains on as many in a round "
-        f"as a cohort does. In {local['name']}, each client has a model of its own, which gets "
-        f"{counted(local['turns'], 'turn')} of training in the course of the rounds."
+        f"In {pooled['name']}, one model trains on all the clients' examples, and sees as many in "
+        f"a round as a whole cohort does. In {local['name']}, each client trains a model of its "
+        f"own, with as much training as it would do in {counted(local['turns'], 'round')} of the "
+        "federation."
     )
     if pooled["tries"] > 1:
         chose = (
-            f"{row['name']} has {', '.join(f'{k}={v}' for k, v in row['settings'].items())}"
+            f"{row['name']} chose {', '.join(f'{k}={v}' for k, v in row['settings'].items())}"
             for row in (pooled, local)
             if row["settings"]
         )
@@ -188,7 +197,10 @@ def _of_baselines(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _unfinished(rows: Sequence[Row]) -> Iterator[str]:
-    """Of the rows that the answer rests on. A private one has no best round to tell by."""
+    """Yields a note if a row that the answer rests on was best in its last round.
+
+    Private rows are skipped, since they have no best round.
+    """
     names = [
         row["name"]
         for row in rows
@@ -196,7 +208,10 @@ def _unfinished(rows: Sequence[Row]) -> Iterator[str]:
         if len(row["curve"]) > 1 and min(n or 0 for n in row["rounds"]) >= row["curve"][-1]["round"]
     ]
     if names:
-        yield f"Best in the last round, so more rounds may change the answer: {', '.join(names)}."
+        yield (
+            "These rows were at their best in the last round, so more rounds may change the "
+            f"answer: {', '.join(names)}."
+        )
 
 
 def _of_privacy(rows: Sequence[Row], seeds: int) -> Iterator[str]:
@@ -208,8 +223,10 @@ def _of_privacy(rows: Sequence[Row], seeds: int) -> Iterator[str]:
         together = f": the {runs} private runs add up to at most ε {epsilon:.3g} at δ {delta:.2g}"
     yield (
         "Each ε covers the model of one run, after its last round. Choosing among runs spends "
-        f"privacy too{together}. These scores and the baselines have no noise, so no ε covers "
-        "them, or a choice that is made by them."
+        f"privacy too{together}. The scores in the table and the baselines' models have no noise, "
+        "so no ε covers them, or any choice that is based on them."
     )
     if any(row["privacy"].get("reproducible") for row in rows):
-        yield "The noise comes from the seed, so it protects no one."
+        yield (
+            "The noise was drawn from the seed, so anyone can reproduce it, and it protects no one."
+        )
