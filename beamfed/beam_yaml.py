@@ -20,20 +20,24 @@ from beamfed.workflows import train_transform
 
 __all__ = ["Train", "WriteToStore"]
 
+# `Train` does not take the options that say how to read data: those belong to `WriteToStore`.
 _OF_THE_DATA = click.command()(data_options(lambda: None)).params
 _NOT_KEYS = {"data", "explain", "json", "log", *map(key_of, _OF_THE_DATA)}
 
 
 class Metric(NamedTuple):
+    """The value of one metric in one round, as a row of `Train`'s output."""
+
     round: int
     name: str
     value: float
 
 
 class Train(beam.PTransform):
-    """`bf.Train`, with the keys of a job file's `train` step. It gives a row for each metric.
+    """`bf.Train` for Beam YAML. It takes the keys of a job file's `train` step.
 
-    Its input is a store, or the two that are named `data` and `test`.
+    Its input is one store, or two stores named `data` and `test`. Its output has a row for each
+    metric of each round.
     """
 
     def __init__(self, *, out: str, **keys: Any) -> None:
@@ -48,7 +52,7 @@ class Train(beam.PTransform):
             given |= privacy_from(given)
             given["test"] = given["test"] and Store(given["test"])
             self._train = functools.partial(train_transform.Train, algorithm, **given)
-            self._train()  # refuses a wrong value now
+            self._train()  # Made once here, so that a wrong value is refused early.
         except click.ClickException as error:
             raise InputError(error.format_message()) from None
         except InputError as error:
@@ -59,8 +63,8 @@ class Train(beam.PTransform):
         if isinstance(store, Mapping):
             if store.keys() != {"data", "test"} or self._train.keywords["test"]:
                 raise InputError(
-                    "Train's input is one store, or two that are named data and test. The key "
-                    "test goes only with one."
+                    "Train's input is one store, or two that are named data and test. With two, "
+                    "leave out the key test."
                 )
             store, others = store["data"], {"test": store["test"]}
         metrics = (store | self._train(**others)).metrics
@@ -68,6 +72,7 @@ class Train(beam.PTransform):
 
 
 def _flags(keys: Mapping[str, Any]) -> Iterator[str]:
+    """Converts the keys of the transform's config into the flags of `beamfed train`."""
     known = keys_of(train.command).keys() - _NOT_KEYS
     for given, value in keys.items():
         if (key := given.replace("_", "-")) not in known:

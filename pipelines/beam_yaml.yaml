@@ -1,4 +1,4 @@
-# For Beam's own YAML runner, which needs Beam's extra `yaml`:
+# A pipeline in Beam YAML. Install Beam's extra `yaml`, and run it with:
 #   python -m apache_beam.yaml.main --yaml_pipeline_file=pipelines/beam_yaml.yaml --runner=FnApiRunner
 providers:
   - type: python

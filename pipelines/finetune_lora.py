@@ -3,8 +3,8 @@
     python pipelines/finetune_lora.py PLAYS --out runs/lora [Beam's flags]
 
 PLAYS is a folder of CSV files with the columns `character` and `dialogue`. It needs torch,
-transformers and peft, and downloads the model. The folder `--adapter` gets the result, for
-`peft.PeftModel.from_pretrained`.
+transformers and peft, and downloads the model. The trained adapter is written to the folder
+`--adapter`, from which `peft.PeftModel.from_pretrained` can load it.
 """
 
 import argparse
@@ -23,10 +23,11 @@ import transformers
 import beamfed as bf
 
 MODEL = "distilbert/distilgpt2"
-LENGTH = 64  # tokens a row
+LENGTH = 64  # The number of tokens in a row.
 
 
 def speeches(plays: Path) -> dict[str, str]:
+    """Returns all the lines of each speaker, as one text."""
     lines = defaultdict(list)
     for path in sorted(plays.glob("*.csv")):
         with path.open(newline="", encoding="utf-8") as file:
@@ -37,7 +38,7 @@ def speeches(plays: Path) -> dict[str, str]:
 
 
 def as_rows(texts: dict[str, str], tokenizer: Any) -> dict[str, Any]:
-    """Each speaker's text, cut into rows of tokens. The last row of each is padded."""
+    """Cuts each speaker's text into rows of tokens, and pads each speaker's last row."""
     cut = {"max_length": LENGTH, "truncation": True, "return_overflowing_tokens": True}
     rows = tokenizer(list(texts.values()), padding="max_length", return_tensors="np", **cut)
     speakers = np.array(list(texts))[rows["overflow_to_sample_mapping"]]
@@ -45,7 +46,7 @@ def as_rows(texts: dict[str, str], tokenizer: Any) -> dict[str, Any]:
 
 
 def rows_of(plays: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The training rows, and those of every tenth speaker, who is held out."""
+    """Returns the training rows and the test rows. Every tenth speaker is held out for testing."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, pad_token="<|endoftext|>")
     texts = speeches(plays)
     held_out = {speaker: texts.pop(speaker) for speaker in list(texts)[::10]}
@@ -53,7 +54,7 @@ def rows_of(plays: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def perplexity(module: Any, rows: dict[str, Any]) -> float:
-    """By PyTorch alone."""
+    """Measures the model's perplexity on the rows with PyTorch, without beamfed."""
     loss, count = 0.0, 0
     for at in range(0, len(rows["input_ids"]), 4):
         ids, mask = (torch.tensor(rows[n][at : at + 4]) for n in ("input_ids", "attention_mask"))
@@ -75,12 +76,12 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
     args, beam_flags = parser.parse_known_args(arguments)
 
     train, test = rows_of(args.plays)
-    torch.manual_seed(0)  # so that the same command resumes the run
+    torch.manual_seed(0)  # The same starting weights let the same command resume the run.
     lora = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=16, fan_in_fan_out=True)
     module = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(MODEL), lora)
     before = perplexity(module, test)
 
-    # PEFT has frozen all but the adapter, so a round writes only that.
+    # PEFT has frozen all but the adapter, so each round stores only the adapter.
     algorithm = bf.fedavg(bf.from_torch(module), client=bf.sgd(0.3), batch_size=4, local_steps=2)
     run = bf.train(
         algorithm,

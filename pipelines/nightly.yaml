@@ -4,7 +4,8 @@ parameters:
   date: null
   rounds: 50
 steps:
-  # Compare the day's file with what the last run saw, before it gets into the store.
+  # With `explain`, this step trains nothing. It only checks the day's file for drift from the
+  # last run's data, before the file gets into the store.
   - train:
       data: visits/${date}.csv
       client: user

@@ -23,7 +23,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("model", help="a run that predicts classes, or its exported model")
     parser.add_argument("rows", help="a JSON Lines file, or a glob")
     parser.add_argument("--out", required=True, help="the JSON Lines file to write")
-    parser.add_argument("--at-least", type=float, default=0.8, help="the least probability")
+    parser.add_argument(
+        "--at-least", type=float, default=0.8, help="the lowest probability to keep"
+    )
     args, beam_flags = parser.parse_known_args(argv)
     options = PipelineOptions(beam_flags)
     # Beam's default runner would first try to download Prism.

@@ -16,7 +16,7 @@ def main(argv: list[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data")
-    parser.add_argument("--client", required=True, help="the column of the people to protect")
+    parser.add_argument("--client", required=True, help="the column that identifies each person")
     parser.add_argument("--labels", default="", help="the classes; by default they are estimated")
     parser.add_argument("--epsilon", type=float, required=True)
     parser.add_argument("--out", required=True, help="the run's folder")

@@ -1,4 +1,4 @@
-"""A recommender: one embedding of items, which learns to rank each user's next item first.
+"""A recommender that learns an embedding of the items, so as to rank each user's next item first.
 
     python pipelines/recommender.py views.jsonl --items 200 --out runs/recommender
 
@@ -35,7 +35,7 @@ def main(argv: list[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data")
-    parser.add_argument("--items", type=int, required=True, help="how many there are")
+    parser.add_argument("--items", type=int, required=True, help="the number of different items")
     parser.add_argument("--out", required=True, help="the run's folder")
     parser.add_argument("--rounds", type=int, default=50)
     args = parser.parse_args(argv)

@@ -61,7 +61,10 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("train")
     parser.add_argument("test")
-    parser.add_argument("--stores", help="a folder that the workers reach  [default: temporary]")
+    parser.add_argument(
+        "--stores",
+        help="a folder for the data, which the workers can read  [default: a temporary one]",
+    )
     args, beam_flags = parser.parse_known_args(argv)
 
     context = bf.BeamContext(beam_flags)

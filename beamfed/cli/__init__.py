@@ -1,6 +1,7 @@
 """The `beamfed` command: parsing and printing around the public API."""
 
-# Each is the `command` of the module of that name, which imports the library only when it runs.
+# Each name is a module here that defines `command`. A command imports the library only when it
+# runs, so that `--help` is quick.
 COMMANDS = (
     "train",
     "compare",

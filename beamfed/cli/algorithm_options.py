@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from beamfed.cli import running
 from beamfed.cli.common import comma_list, options
+from beamfed.cli.user_code import import_object
 from beamfed.errors import InputError, suggest
 
 _NAMES = (
@@ -25,20 +25,25 @@ _NAMES = (
     "ditto",
     "fedbuff",
 )
+# These options reach the algorithm's function unchanged, under the same names.
 _PASSED_ON = (
-    *(
-        "epochs",
-        "batch_size",
-        "weighting",
-        "dropout",
-        "freeze",
-        "train_only",
-        "local_steps",
-        "mu",
-        "personal",
-    ),
-    *("error_feedback", "robust", "attackers", "attack", "speed_spread", "deadline"),
-    *("concurrency", "max_staleness"),
+    "epochs",
+    "batch_size",
+    "weighting",
+    "dropout",
+    "freeze",
+    "train_only",
+    "local_steps",
+    "mu",
+    "personal",
+    "error_feedback",
+    "robust",
+    "attackers",
+    "attack",
+    "speed_spread",
+    "deadline",
+    "concurrency",
+    "max_staleness",
 )
 _ADAM_RATE = 0.001
 _SCHEDULES = "exponential:FACTOR, cosine:ROUNDS or warmup:ROUNDS"
@@ -58,106 +63,166 @@ def _number(help: str, metavar: str = "X", type: type = float) -> dict[str, Any]
 _OPTIONS: dict[str, dict[str, Any]] = {
     "--model": {
         "metavar": "NAME",
-        "help": "linear, mlp, cnn, lstm, a .tflite or .onnx file, or module:function for a "
-        "function of (net, x).  [default: mlp]",
+        "help": "The model to train: linear, mlp, cnn, lstm, a .tflite or .onnx file, or "
+        "module:function for your own function of (net, x).  [default: mlp]",
     },
     "--freeze": {
         "multiple": True,
         "metavar": "PATTERN",
-        "help": "Leave the weights of matching names as they are. May be repeated.",
+        "help": "Do not train the weights whose names match PATTERN. May be repeated.",
     },
     "--train-only": {
         "multiple": True,
         "metavar": "PATTERN",
-        "help": "Freeze all weights but those of matching names. May be repeated.",
+        "help": "Train only the weights whose names match PATTERN. May be repeated.",
     },
     "--algorithm": {
         "type": _NameOrReference(_NAMES),
         "metavar": "NAME",
-        "help": f"{', '.join(_NAMES)}, or module:name for a @bf.process with a model.  "
-        "[default: fedavg]",
+        "help": f"The federated algorithm: {', '.join(_NAMES)}, or module:name for your own "
+        "@bf.process with a model.  [default: fedavg]",
     },
     "--epochs": _number(
-        "Passes over its rows that a client makes a round.  [default: 1]", "E", int
+        "How many passes a client makes over its rows in each round.  [default: 1]", "E", int
     ),
-    "--batch-size": _number("Rows a step; 0 for all of a client's.  [default: 10]", "B", int),
-    "--local-steps": _number("The most steps that a client takes a round.", "N", int),
+    "--batch-size": _number(
+        "How many rows a client takes in each step. With 0, it takes all of its rows.  "
+        "[default: 10]",
+        "B",
+        int,
+    ),
+    "--local-steps": _number("Stop each client's training after N steps in a round.", "N", int),
     "--class-weight": {
         "metavar": "balanced|CLASS=X,...",
-        "help": "Weigh each row's loss by its class.",
+        "help": "Weigh each row's loss by its class. With balanced, rarer classes weigh more.",
     },
     "--loss": {
         "metavar": "MODULE:NAME",
-        "help": "Your own, a function of (outputs, labels). With it, data needs no label.",
+        "help": "Use your own loss, a function of (outputs, labels). The data then needs no label.",
     },
     "--metrics": {
         "multiple": True,
         "metavar": "MODULE:NAME",
-        "help": "A function like that, reported under its name. May be repeated.",
+        "help": "Also report your own metric, a function of (outputs, labels), under the "
+        "function's name. May be repeated.",
     },
-    "--client-optimizer": {"type": click.Choice(["sgd", "adam"]), "help": "[default: sgd]"},
+    "--client-optimizer": {
+        "type": click.Choice(["sgd", "adam"]),
+        "help": "The optimizer that the clients train with.  [default: sgd]",
+    },
     "--client-lr": _number(
-        "The clients' rate.  [default: 0.1; lstm, 1; regression, damped and by the data; "
-        f"adam, {_ADAM_RATE}]"
+        "The clients' learning rate.  [default: 0.1; for lstm, 1; for adam, "
+        f"{_ADAM_RATE}; for regression, a damped rate that depends on the data]"
     ),
-    "--client-momentum": _number("Starts from zero each round.  [default: 0; for adam, 0.9]"),
-    "--client-schedule": {"metavar": "KIND:X", "help": f"Of the rate: {_SCHEDULES}."},
-    "--weight-decay": _number("At the clients.  [default: 0]"),
+    "--client-momentum": _number(
+        "The momentum of the clients' optimizer. No velocity carries over between "
+        "rounds.  [default: 0; for adam, 0.9]"
+    ),
+    "--client-schedule": {
+        "metavar": "KIND:X",
+        "help": f"Change the clients' learning rate over the rounds: {_SCHEDULES}.",
+    },
+    "--weight-decay": _number("The weight decay of the clients' optimizer.  [default: 0]"),
     "--mu": _number(
-        "The weight of FedProx's or Ditto's term.  [default: 0; for fedprox, 0.01; for ditto, 0.1]"
+        "How strongly FedProx or Ditto pulls a client's model towards the shared one.  "
+        "[default: 0; for fedprox, 0.01; for ditto, 0.1]"
     ),
-    "--server-lr": _number("[default: 1; for fedadam and fedyogi, 0.01; for fedadagrad, 0.03]"),
-    "--server-momentum": _number("[default: 0; for fedavgm, fedadam and fedyogi, 0.9]"),
-    "--server-schedule": {"metavar": "KIND:X", "help": "Like --client-schedule."},
-    "--tau": _number("Of fedadam, fedyogi and fedadagrad; higher adapts less.  [default: 0.001]"),
+    "--server-lr": _number(
+        "The server's learning rate.  [default: 1; for fedadam and fedyogi, 0.01; for "
+        "fedadagrad, 0.03]"
+    ),
+    "--server-momentum": _number(
+        "The momentum of the server's optimizer.  [default: 0; for fedavgm, fedadam "
+        "and fedyogi, 0.9]"
+    ),
+    "--server-schedule": {
+        "metavar": "KIND:X",
+        "help": "Change the server's learning rate over the rounds. It takes the same values "
+        "as --client-schedule.",
+    },
+    "--tau": _number(
+        "For fedadam, fedyogi and fedadagrad: the higher it is, the less the server "
+        "adapts its step to each weight.  [default: 0.001]"
+    ),
     "--weighting": {
         "type": click.Choice(["examples", "uniform"]),
-        "help": "Of clients in the mean.  [default: examples; if private or secure, uniform]",
+        "help": "Whether a client's update counts by its number of examples, or all count "
+        "equally.  [default: examples; with privacy or --secure-sum, uniform]",
     },
     "--dropout": _number("The chance that a client of the cohort fails to report.", "P"),
     "--aggregator": {
         "multiple": True,
         "metavar": "MODULE:NAME",
-        "help": "Your own, applied before those below. May be repeated.",
+        "help": "Use your own aggregator. It is applied before the built-in ones. May be repeated.",
     },
-    "--top-k": _number("Send only this share of each tensor, its largest values.", "SHARE"),
-    "--quantize": _number("Round each value at random to so many bits.", "BITS", int),
-    "--clip": _number("The greatest norm of an update.  [default: none; if private, 1]"),
+    "--top-k": _number(
+        "Compress each update: send only the largest values of each tensor, such as 0.1 of them.",
+        "SHARE",
+    ),
+    "--quantize": _number(
+        "Compress each update: round each value up or down at random, to this many bits.",
+        "BITS",
+        int,
+    ),
+    "--clip": _number(
+        "Scale down any update whose norm is greater than X.  [default: no limit; in a "
+        "private run, 1]"
+    ),
     "--adaptive-clip": {
         "is_flag": True,
         "default": None,
-        "help": "The clip tracks the median norm, from --clip or 0.1.",
+        "help": "Let the clipping bound follow the median norm of the updates. It starts at "
+        "--clip, or else at 0.1.",
     },
-    "--secure-sum": _number("Add clipped updates as integers of so many bits.", "BITS", int),
+    "--secure-sum": _number(
+        "Simulate secure aggregation: add the clipped updates as integers of this many bits.",
+        "BITS",
+        int,
+    ),
     "--error-feedback": {
         "is_flag": True,
         "default": None,
-        "help": "Each client makes up for what --top-k or --quantize took from its last updates.",
+        "help": "Each client adds to its update what --top-k or --quantize removed from its "
+        "earlier ones.",
     },
     "--personal": {
         "multiple": True,
         "metavar": "PATTERN",
-        "help": "Each client keeps its own weights of matching names. May be repeated.",
+        "help": "Each client keeps its own copy of the weights whose names match PATTERN. May "
+        "be repeated.",
     },
     "--robust": {
         "metavar": "RULE",
-        "help": "In place of the mean: median, trimmed-mean:SHARE, krum:COUNT or geometric-median.",
+        "help": "Combine the updates by a rule that resists attackers, in place of the mean: "
+        "median, trimmed-mean:SHARE, krum:COUNT or geometric-median.",
     },
-    "--attackers": _number("This share of all clients carries out --attack.", "SHARE"),
-    "--attack": {"metavar": "KIND", "help": "scale:FACTOR, label-flip or little-is-enough."},
+    "--attackers": _number(
+        "Simulate hostile clients: this share of all clients carries out --attack.", "SHARE"
+    ),
+    "--attack": {
+        "metavar": "KIND",
+        "help": "What the attackers do: scale:FACTOR, label-flip or little-is-enough.",
+    },
     "--speed-spread": _number(
-        "Gives clients unequal speeds, and the run a simulated clock.  [default: 1 with "
-        "--deadline or fedbuff]"
+        "Simulate clients of unequal speed. X is the standard deviation of the "
+        "logarithm of their speeds.  [default: 1 with --deadline or fedbuff]"
     ),
-    "--deadline": _number("A round leaves out clients that take longer.", "SECONDS"),
+    "--deadline": _number(
+        "Leave out the clients that would take longer than this, in simulated time.", "SECONDS"
+    ),
     "--concurrency": _number(
-        "Of fedbuff: clients at work at once.  [default: 4 cohorts]", "N", int
+        "For fedbuff: how many clients are at work at once.  [default: 4 times the cohort]",
+        "N",
+        int,
     ),
-    "--max-staleness": _number("Of fedbuff: old versions that it keeps.  [default: 16]", "N", int),
-    "--clusters": _number("Of kmeans.", "K", int),
+    "--max-staleness": _number(
+        "For fedbuff: how many old versions of the model the server keeps.  [default: 16]", "N", int
+    ),
+    "--clusters": _number("For kmeans: the number of clusters.", "K", int),
     "--algorithm-json": {
         "metavar": "JSON",
-        "help": "In place of the flags above: the algorithm as `inspect --job` prints it.",
+        "help": "The whole algorithm, as `beamfed inspect RUN --job` prints it. Give no other "
+        "flag for the model or the algorithm with it.",
     },
 }
 
@@ -165,7 +230,12 @@ algorithm_options = options(*(click.option(flag, **details) for flag, details in
 
 
 def algorithm_from(arguments: dict[str, Any], usual_model: Any = None) -> Any:
-    """Takes these options out of a command's keyword arguments."""
+    """Removes the algorithm's options from `arguments`, and returns the algorithm that they make.
+
+    Args:
+      arguments: A command's keyword arguments.
+      usual_model: The model to use if `--model` is not given, in place of an MLP.
+    """
     from beamfed.learning import fedavg
     from beamfed.learning.kmeans import kmeans
     from beamfed.learning.optimizers import adam, sgd
@@ -177,7 +247,7 @@ def algorithm_from(arguments: dict[str, Any], usual_model: Any = None) -> Any:
     name = given.pop("algorithm", "fedavg")
     if ":" in name:
         _refuse(given, name, *given, advice="Set it in the process itself.")
-        return running.import_object(name)
+        return import_object(name)
     if name == "kmeans":
         _refuse(given, name, *(given.keys() - {"clusters"}))
         if "clusters" not in given:
@@ -201,7 +271,9 @@ def algorithm_from(arguments: dict[str, Any], usual_model: Any = None) -> Any:
     if name == "fedsgd":
         settings["batch_size"] = usual.batch_size
     if name not in ("scaffold", "ditto", "fedbuff"):
-        make, settings["mu"] = fedavg.fedprox, given.get("mu", getattr(usual.penalty, "mu", 0))
+        # The others are FedProx with other defaults, which `usual` holds. FedAvg has a `mu` of 0.
+        make = fedavg.fedprox
+        settings["mu"] = given.get("mu", getattr(usual.penalty, "mu", 0))
     elif name != "ditto":
         _refuse(given, name, "mu")
     return make(
@@ -218,7 +290,7 @@ def _from_json(text: str, others: Mapping[str, Any]) -> Any:
 
     def imported(stored: dict[str, Any]) -> Any:
         is_code = isinstance(stored.get("code"), str)
-        return running.import_object(spec_json.reference_of(stored)) if is_code else stored
+        return import_object(spec_json.reference_of(stored)) if is_code else stored
 
     if others:
         flag = f"--{min(others).replace('_', '-')}"
@@ -236,22 +308,27 @@ def _from_json(text: str, others: Mapping[str, Any]) -> Any:
 def _refuse(
     given: Mapping[str, Any], algorithm: str, *keys: str, advice: str = "Leave it out."
 ) -> None:
+    """Raises an error if any of `keys` was given, since this algorithm does not take it."""
     if misplaced := sorted(given.keys() & keys):
         flag = f"--{misplaced[0].replace('_', '-')}"
         raise InputError(f"{flag} does not apply to --algorithm {algorithm}. {advice}")
 
 
-def _tuned(optimizer: Any, given: Mapping[str, Any], side: str, own: str) -> Any:
-    keys = {"rate": f"{side}_lr", "momentum": f"{side}_momentum", own: own}
+def _tuned(optimizer: Any, given: Mapping[str, Any], side: str, extra: str) -> Any:
+    """Applies the flags of one side, `client` or `server`, to that side's optimizer.
+
+    `extra` is the one field that only this side has a flag for.
+    """
+    keys = {"rate": f"{side}_lr", "momentum": f"{side}_momentum", extra: extra}
     changes = {field: given[key] for field, key in keys.items() if key in given}
     try:
         if f"{side}_schedule" in given:
             changes["schedule"] = _schedule(given[f"{side}_schedule"])
         return dataclasses.replace(optimizer, **changes)
     except InputError as error:
-        # An optimizer does not know whose it is, and the flags differ.
-        whose = re.sub(r"`(?:bf\.)?(rate|momentum|schedule)[\w.]*`", rf"`{side}.\1`", str(error))
-        raise InputError(whose) from None
+        # An optimizer does not know its side, which the message needs to name the right flag.
+        text = re.sub(r"`(?:bf\.)?(rate|momentum|schedule)[\w.]*`", rf"`{side}.\1`", str(error))
+        raise InputError(text) from None
 
 
 def _schedule(text: str) -> Any:
@@ -275,8 +352,8 @@ def _scoring(given: Mapping[str, Any]) -> dict[str, Any]:
             "ones, such as AUC and F1, need no flag: `beamfed evaluate` prints them all."
         )
     return {
-        "loss": running.import_object(given["loss"]) if "loss" in given else None,
-        "metrics": {text.rpartition(":")[2]: running.import_object(text) for text in metrics},
+        "loss": import_object(given["loss"]) if "loss" in given else None,
+        "metrics": {text.rpartition(":")[2]: import_object(text) for text in metrics},
         "class_weight": _class_weight(given["class_weight"]) if "class_weight" in given else None,
     }
 
@@ -296,12 +373,13 @@ def _class_weight(text: str) -> str | dict[str, float]:
 def _aggregators(given: Mapping[str, Any]) -> list[Any]:
     from beamfed.learning import aggregators
 
-    stack = list(map(running.import_object, given.get("aggregator", ())))
+    stack = list(map(import_object, given.get("aggregator", ())))
     stack += [
         getattr(aggregators, key)(given[key]) for key in ("top_k", "quantize") if key in given
     ]
     if given.get("adaptive_clip"):
-        stack.append(aggregators.adaptive_clip(*[given["clip"]] if "clip" in given else []))
+        start = {"start": given["clip"]} if "clip" in given else {}
+        stack.append(aggregators.adaptive_clip(**start))
     elif "clip" in given:
         stack.append(aggregators.clip(given["clip"]))
     if "secure_sum" in given:
@@ -319,7 +397,7 @@ def _model(name: str) -> Any:
 
         return import_model(name)
     if ":" in name:
-        return running.import_object(name)
+        return import_object(name)
     raise InputError(
         f"There is no model '{name}'.{suggest(name, models.__all__)} Choose "
         f"{', '.join(models.__all__)}, a .tflite or .onnx file, or module:function."

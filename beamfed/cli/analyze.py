@@ -2,11 +2,19 @@
 
 import dataclasses
 import itertools
+import math
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from beamfed.cli.common import BeamCommand, example, json_option, print_json, shortened
+from beamfed.cli.common import (
+    BeamCommand,
+    example,
+    json_option,
+    print_json,
+    shortened,
+    threads_option,
+)
 from beamfed.cli.data_options import data_options, dataset_from, warn_of_unused
 from beamfed.cli.flags import with_flags
 from beamfed.cli.privacy_options import answer_options, reproducible_option
@@ -33,35 +41,56 @@ _LABEL_WIDTH = 48
 )
 @click.argument("statistic", type=click.Choice(_STATISTICS))
 @click.argument("data", nargs=-1, required=True)
-@click.option("--column", metavar="COL", help="What to analyze.  [default: the label]")
-@click.option("--by", metavar="COL", help="Give it for each of this column's values.")
-@click.option("--words", is_flag=True, help="Take each word of a text column, in lower case.")
-@click.option("--bins", type=int, metavar="N", help="Of a histogram of numbers.  [default: 10]")
-@click.option("--range", metavar="LOW,HIGH", help="Clip numbers to it.  [default: from the data]")
-@click.option("--at", metavar="Q,Q", help="Which quantiles.  [default: 0,0.25,0.5,0.75,1]")
-@click.option("--top", type=int, metavar="N", help="How many heavy hitters.  [default: 20]")
+@click.option("--column", metavar="COL", help="The column to analyze.  [default: the label]")
+@click.option(
+    "--by", metavar="COL", help="Give the statistic separately for each value of this column."
+)
+@click.option("--words", is_flag=True, help="Analyze the words of a text column, in lower case.")
+@click.option(
+    "--bins", type=int, metavar="N", help="How many bins a histogram of numbers has.  [default: 10]"
+)
+@click.option(
+    "--range",
+    metavar="LOW,HIGH",
+    help="Clip the numbers to this range.  [default: found from the data]",
+)
+@click.option("--at", metavar="Q,Q", help="The quantiles to give.  [default: 0,0.25,0.5,0.75,1]")
+@click.option(
+    "--top",
+    type=int,
+    metavar="N",
+    help="How many of the commonest values heavy-hitters lists.  [default: 20]",
+)
 @answer_options
 @click.option(
     "--max-per-client",
     type=int,
     metavar="N",
-    help="With --epsilon, the most values that a client counts for.  [default: estimated]",
+    help="With --epsilon: the most values that one client may contribute.  [default: estimated]",
 )
 @click.option(
     "--max-groups",
     type=int,
     metavar="N",
-    help="With --epsilon and --by, the most groups that a client counts in.  [default: estimated]",
+    help="With --epsilon and --by: the most groups that one client may contribute to.  "
+    "[default: estimated]",
 )
 @reproducible_option
-@click.option("--seed", type=int, default=0, metavar="S", help="Fixes every choice but the noise.")
-@click.option("--threads", type=int, metavar="N", help="Threads a worker.")
+@click.option(
+    "--seed",
+    type=int,
+    default=0,
+    metavar="S",
+    help="The seed of every random choice except the noise.",
+)
+@threads_option
 @json_option
 @data_options
 def command(statistic: str, data: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Compute a statistic of one column over all clients.
 
-    Missing values are left out. Beam's flags, such as --runner, pass through.
+    Missing values are left out. Flags that are not listed here, such as --runner, are passed to
+    Beam.
     """
     from beamfed.workflows.analysis import analyze
 
@@ -82,6 +111,7 @@ def command(statistic: str, data: tuple[str, ...], as_json: bool, **given: Any) 
 
 
 def numbers(flag: str, text: str | None) -> list[float] | None:
+    """Parses the value of a flag that takes numbers with commas between them."""
     try:
         return None if text is None else [float(item) for item in text.split(",")]
     except ValueError:
@@ -115,7 +145,7 @@ def _print_bars(counts: dict[str, int]) -> None:
         (
             shortened(label, _LABEL_WIDTH),
             show(count).rjust(len(show(most))),
-            "#" * -(-count * _BAR_WIDTH // most),
+            "#" * math.ceil(count * _BAR_WIDTH / most),
         )
         for label, count in counts.items()
     )
@@ -126,7 +156,7 @@ def _within(ends: list[float] | None) -> str:
 
 
 def _in_full(value: float, answer: "Answer") -> str:
-    """As many digits as may mean something."""
+    """Formats a value with 12 digits, or with 6 if the answer is approximate or has noise."""
     if (answer.error or answer.privacy) and isinstance(value, float):
         value = float(f"{value:.6g}")
     return f"{value:,.12g}" if isinstance(value, float) else show(value)

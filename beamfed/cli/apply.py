@@ -16,13 +16,14 @@ from beamfed.terminal import counted, show
     "settings",
     multiple=True,
     metavar="NAME=VALUE",
-    help="The value of one of the job's parameters. May be repeated.",
+    help="Set one of the job's parameters. May be repeated.",
 )
 @click.option("--check", is_flag=True, help="Check the file, and run nothing.")
 @click.option(
     "--template_location",
     metavar="PATH",
-    help="Write the job for Dataflow to start. A Flex Template's launcher gets this flag.",
+    help="Do not run the job, but write it to PATH for Dataflow to start. Dataflow "
+    "gives this flag to a Flex Template's launcher.",
 )
 @json_option
 @click.pass_context
@@ -37,9 +38,11 @@ def command(
 ) -> None:
     """Run the steps of a job file in order, until one fails.
 
-    A step is a command, and its keys are that command's flags and arguments. Relative paths start
-    at the current folder. The same command resumes an unfinished job. Beam's flags override the
-    file's.
+    Each step is a beamfed command, and its keys are that command's flags and arguments. Relative
+    paths start at the current folder.
+
+    To resume an unfinished job, give the same command again. Flags that are not listed here are
+    passed to Beam, and override those in the file.
     """
     from beamfed.cli.jobs.parameters import assignments
     from beamfed.cli.jobs.steps import check_waits, read_job
@@ -57,7 +60,8 @@ def command(
             click.echo(f"Wrote {show(template_location)}")
         return
     check_waits(steps)
-    done = context.ensure_object(dict)["steps"] = []  # a failure prints these too
+    # If a step fails, `--json` prints the context's object beside the error.
+    done = context.ensure_object(dict)["steps"] = []
     for number, step in enumerate(steps, 1):
         about = {"command": step.name, "line": step.node.line}
         if check:

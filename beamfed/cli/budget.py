@@ -16,14 +16,28 @@ if TYPE_CHECKING:
     "budget", cls=Command, epilog=example("beamfed budget visits.budget --epsilon 3 --delta 1e-6")
 )
 @click.argument("file")
-@click.option("--epsilon", type=float, required=True, metavar="X", help="For all uses together.")
-@click.option("--delta", type=float, default=1e-6, show_default=True, metavar="X", help="Likewise.")
+@click.option(
+    "--epsilon",
+    type=float,
+    required=True,
+    metavar="X",
+    help="The epsilon that all uses may spend together.",
+)
+@click.option(
+    "--delta",
+    type=float,
+    default=1e-6,
+    show_default=True,
+    metavar="X",
+    help="The delta that all uses may spend together.",
+)
 @json_option
 def command(file: str, epsilon: float, delta: float, as_json: bool) -> None:
-    """Make a privacy budget that runs, evaluations and answers share.
+    """Make a privacy budget for several commands to share.
 
-    Give --budget FILE to train, evaluate, export or analyze. Each is charged before it releases
-    anything, and is refused if it would overspend. `beamfed inspect FILE` lists the uses.
+    Give --budget FILE to train, evaluate, export or analyze. Each use is charged to the budget
+    before it releases anything, and is refused if it would overspend. `beamfed inspect FILE` lists
+    the uses.
     """
     from beamfed.privacy.budget import budget
 
@@ -31,6 +45,7 @@ def command(file: str, epsilon: float, delta: float, as_json: bool) -> None:
 
 
 def show_budget(budget: "Budget", path: str, as_json: bool) -> None:
+    """Prints how much of a budget is spent, and on what."""
     found = budget.summary()
     for use in found["uses"]:
         use["clients"] = with_flags(use["clients"])

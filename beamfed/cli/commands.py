@@ -8,13 +8,14 @@ import click
 _log_option = click.option(
     "--log",
     type=click.Choice(["text", "json"]),
-    expose_value=False,  # `logs.as_asked` reads it
-    help="With json, each line on stderr is an object with its time.  [default: text]",
+    expose_value=False,  # `logs.as_asked` reads this flag before click does.
+    help="With json, write each message on stderr as a JSON object with a timestamp.  "
+    "[default: text]",
 )
 
 
 @functools.cache
 def command_named(name: str) -> click.Command:
-    """One of `COMMANDS`, with the flag that they all have."""
+    """Imports one of `COMMANDS`, and adds `--log`, which every command has."""
     command: click.Command = importlib.import_module(f"beamfed.cli.{name}").command
     return _log_option(command)

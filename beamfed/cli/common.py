@@ -1,4 +1,4 @@
-"""What all commands share: Beam's flags, `--json`, tables, and small pieces of text."""
+"""What the commands share: the parsing of flags, common options, and the output of `--json`."""
 
 import collections
 import contextlib
@@ -17,9 +17,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 _log = logging.getLogger(__name__)
 _KEPT = "beamfed.result"
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print the result as one JSON object."
+)
+threads_option = click.option(
+    "--threads",
+    type=int,
+    metavar="N",
+    help="How many threads each worker uses.  [default: all cores on a local runner, otherwise 1]",
+)
 as_client_option = click.option(
-    "--as-client", metavar="ID", help="Of a personalized run: use this client's own model."
+    "--as-client",
+    metavar="ID",
+    help="If the run has a personal model for each client, use this client's.",
 )
 
 
@@ -31,14 +41,15 @@ round_option = click.option(
     "--round",
     metavar="N|best",
     callback=_round,
-    help="Which of the states that the run has kept.  [default: the last]",
+    help="Use the model of round N, which the run must have kept, or of the best "
+    "round.  [default: the last round]",
 )
 
 
 class Command(click.Command):
     """A command that warns when a flag's last value replaces an earlier one.
 
-    It is no error, since scripts put a flag after their usual ones to override them.
+    A repeated flag is not an error, because scripts often append a flag to override their defaults.
     """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -96,6 +107,7 @@ class _Flag(NamedTuple):
 
 
 def _flags(args: Sequence[str], known: Mapping[str, click.Option]) -> Iterator[_Flag]:
+    """Groups the words of a command line into flags with their values, and arguments."""
     pending = collections.deque(args)
     while pending:
         word = pending.popleft()
@@ -113,11 +125,16 @@ def _flags(args: Sequence[str], known: Mapping[str, click.Option]) -> Iterator[_
 
 
 def _meaning(option: click.Option, flag: _Flag) -> object:
+    """Returns the value that a flag gives its option: for `--no-header`, that is False."""
     return flag.name in option.opts if option.is_flag else flag.value
 
 
 def _check_beam_repeats(flags: Sequence[_Flag]) -> None:
-    """Some of Beam's flags add up, as --experiments does. Of the others it keeps the last."""
+    """Warns of each repeated flag whose earlier value Beam would drop.
+
+    Beam keeps only the last value of most flags, but collects all values of a few, such as
+    --experiments. Parsing both values shows which kind a flag is.
+    """
     from beamfed.runners.importing import import_beam
     from beamfed.runners.options import STALL_FLAG
 
@@ -140,7 +157,7 @@ def _warn_of_replaced(earlier: _Flag, later: _Flag) -> None:
 
 
 def options(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
-    """Several click options as one decorator, listed in help in the order given."""
+    """Combines click options into one decorator. `--help` lists them in the order given."""
 
     def decorate(function: F) -> F:
         for decorator in reversed(decorators):
@@ -151,11 +168,12 @@ def options(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 def example(*lines: str) -> str:
-    """A help epilog whose lines click does not rewrap."""
+    """Returns the examples for the end of `--help`, marked so that click does not rewrap them."""
     return "\b\nExample:\n" + "\n".join(f"  {line}" for line in lines)
 
 
 def print_json(result: dict[str, Any]) -> None:
+    """Prints a command's result as JSON, unless `results_kept` is collecting it."""
     context = click.get_current_context(silent=True)
     if context and _KEPT in context.meta:
         context.meta[_KEPT].update(result)
@@ -165,7 +183,7 @@ def print_json(result: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def results_kept(context: click.Context) -> Iterator[dict[str, Any]]:
-    """Takes the JSON of a command that runs inside another, in place of printing it."""
+    """Collects the JSON result of a step of `apply`, which the step would otherwise print."""
     context.meta[_KEPT] = {}
     try:
         yield context.meta[_KEPT]
@@ -174,9 +192,10 @@ def results_kept(context: click.Context) -> Iterator[dict[str, Any]]:
 
 
 def shortened(text: str, width: int) -> str:
+    """Cuts a text to `width` characters, ending in dots if any were cut."""
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def comma_list(text: str | None) -> list[str]:
-    """The items of an option such as `--features A,B`."""
+    """Returns the items of an option such as `--features A,B`."""
     return [item.strip() for item in (text or "").split(",") if item.strip()]

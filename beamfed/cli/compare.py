@@ -8,17 +8,21 @@ import click
 
 from beamfed.cli import running, train
 from beamfed.cli.common import BeamCommand, example, print_json
-from beamfed.cli.varying import each_combination
+from beamfed.cli.user_code import users_mistakes
+from beamfed.cli.varying import each_combination, warn_of_overridden
 from beamfed.terminal import counted, print_table, show
 from beamfed.workflows.comparing.variants import USUAL_SEEDS, StudySpec, Variant, naming
 
+# These flags of `train` mean something else in a study.
 _HELP = {
-    "out": "The study's folder.  [default: studies/<DATA's name>]",
-    "seed": "The first seed, which also deals the rows of --split-into.",
-    "keep_best": "The validation METRIC that rounds and settings are chosen by.  [default: main]",
+    "out": "The folder to write the study to.  [default: studies/<DATA's name>]",
+    "seed": "The first seed. It also decides how --split-into deals the rows.",
+    "keep_best": "Choose the best round and the best settings by this validation METRIC.  "
+    "[default: main, which is the task's usual metric]",
     "explain": "List the combinations, and run nothing.",
 }
-_SETTLED = ("test", "hold_out", "validation", "pooled", "detach")  # a study says why it refuses
+# A study decides these itself. They are hidden but still parsed, so that it can say why it refuses.
+_HIDDEN = ("test", "hold_out", "validation", "pooled", "detach")
 
 
 def _options_of_train() -> list[click.Parameter]:
@@ -26,7 +30,7 @@ def _options_of_train() -> list[click.Parameter]:
     for option in found:
         if isinstance(option, click.Option):
             option.help = _HELP.get(str(option.name), option.help)
-            option.hidden = option.hidden or option.name in _SETTLED
+            option.hidden = option.hidden or option.name in _HIDDEN
     return found
 
 
@@ -43,8 +47,9 @@ def _options_of_train() -> list[click.Parameter]:
     "--vary",
     multiple=True,
     metavar="FLAG=A,B",
-    help="Try these values of one of the flags below; none is its default. Put semicolons between "
-    "values that have commas. May be repeated.",
+    help="Try each of these values for one of the other flags, as in "
+    "client-lr=0.03,0.1. The value none stands for the flag's default. Put semicolons "
+    "between values that have commas. May be repeated.",
 )
 @click.option(
     "--seeds",
@@ -52,21 +57,25 @@ def _options_of_train() -> list[click.Parameter]:
     default=USUAL_SEEDS,
     show_default=True,
     metavar="N",
-    help="Runs of each combination.",
+    help="Run each combination with N different seeds.",
 )
 def command(explain: bool, as_json: bool, **given: Any) -> None:
     """Find out if federating is worth it, against pooling the data and training alone.
 
-    It trains each combination of --vary with each seed, scores all on the same rows, and writes a
-    table and a page. The same command resumes a study, and one with more values extends it.
+    This runs a study. It trains each combination of the --vary values with each seed, beside two
+    baselines: `pooled` is one model on all the rows, and `local` is each client training alone.
+    It scores them all on the same test rows, and writes a table and a page of charts.
+
+    To resume a study, give the same command again. With more values, it runs only the new ones.
     """
     from beamfed.records import files
     from beamfed.report.page import write_report
     from beamfed.workflows.comparing.running import run_study
     from beamfed.workflows.comparing.study import PAGE, RESULTS, TABLE
 
-    with running.users_mistakes():
+    with users_mistakes():
         spec = spec_from(**given)
+        warn_of_overridden(given["vary"], click.get_current_context())
         if explain:
             _show_plan(spec, as_json)
             return
@@ -84,6 +93,7 @@ command.params += _options_of_train()
 
 
 def spec_from(vary: tuple[str, ...], seeds: int, **given: Any) -> StudySpec:
+    """Makes the spec of a study from the arguments of `compare`."""
     from beamfed.workflows.comparing.narration import each_message_once
 
     name = os.path.basename(running.default_out(given["data"]))

@@ -4,7 +4,14 @@ from typing import Any
 
 import click
 
-from beamfed.cli.common import BeamCommand, example, json_option, print_json, round_option
+from beamfed.cli.common import (
+    BeamCommand,
+    example,
+    json_option,
+    print_json,
+    round_option,
+    threads_option,
+)
 from beamfed.cli.data_options import data_options, dataset_from
 from beamfed.cli.privacy_options import answer_options, reproducible_option
 from beamfed.terminal import counted, print_table, show
@@ -20,25 +27,37 @@ _MOST_CLASSES_SHOWN = 30
 @click.argument("run")
 @click.argument("data", nargs=-1, required=True)
 @round_option
-@click.option("--per-client", metavar="FILE", help="Write each client's metrics: .csv or .parquet.")
-@click.option("--shared", is_flag=True, help="Of a personalized run: measure the shared model.")
+@click.option(
+    "--per-client", metavar="FILE", help="Write each client's metrics to a .csv or .parquet file."
+)
+@click.option(
+    "--shared",
+    is_flag=True,
+    help="If the run has a personal model for each client, measure the shared model instead.",
+)
 @click.option(
     "--finetune-epochs",
     type=int,
     metavar="N",
-    help="Each client first trains on four fifths of its rows, and is measured on the rest.",
+    help="Let each client first train for N epochs on four fifths of its rows, and "
+    "measure it on the rest.",
 )
-@click.option("--finetune-lr", type=float, metavar="X", help="For that.  [default: the run's]")
+@click.option(
+    "--finetune-lr",
+    type=float,
+    metavar="X",
+    help="The learning rate for --finetune-epochs.  [default: the clients' rate in the run]",
+)
 @answer_options
 @reproducible_option
-@click.option("--threads", type=int, metavar="N", help="Threads a worker.  [default: by runner]")
+@threads_option
 @json_option
 @data_options
 def command(run: str, data: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Measure a run's model on every row of DATA, overall and across clients.
 
-    DATA is read as the training data was, and needs no client column. Beam's flags, such as
-    --runner, pass through.
+    DATA is read in the same way as the training data, and needs no client column. Flags that are
+    not listed here, such as --runner, are passed to Beam.
     """
     from beamfed.features.baseline import Baseline
     from beamfed.runs.stored import stored

@@ -1,4 +1,4 @@
-"""`beamfed export`"""
+"""`beamfed export`."""
 
 from typing import Any
 
@@ -32,27 +32,42 @@ from beamfed.terminal import show
     "--require",
     multiple=True,
     metavar="CONDITION",
-    help="Such as 'test/accuracy>=0.9'. May be repeated.",
+    help="Export only if this condition holds, such as 'test/accuracy>=0.9'. May be repeated.",
 )
 @click.option(
     "--no-worse-than",
     metavar="RUN",
-    help="Require that run's accuracy or error, on the same data. Or 'latest:runs/*'.",
+    help="Export only if the model's accuracy or error is no worse than this run's, on "
+    "the same data. 'latest:runs/*' chooses the newest finished run in runs/.",
 )
 @click.option(
-    "--tolerance", default=0.0, metavar="X", help="How much worse is allowed.  [default: 0]"
+    "--tolerance",
+    default=0.0,
+    metavar="X",
+    help="How much worse than the --no-worse-than run the model may be.  [default: 0]",
 )
-@click.option("--test", metavar="DATA", help="What to measure on.  [default: the run's test data]")
-@click.option("--public-test", is_flag=True, help="For a private run: the test data is no secret.")
+@click.option(
+    "--test",
+    metavar="DATA",
+    help="The data to check the requirements on.  [default: the run's test data]",
+)
+@click.option(
+    "--public-test",
+    is_flag=True,
+    help="For a private run: declare that the test data is not secret, so that "
+    "requirements may use its metrics.",
+)
 @answer_options
 @as_client_option
 @json_option
 def command(run: str, as_json: bool, **given: Any) -> None:
     """Write a run's model as .tflite, .onnx or .npz.
 
-    FILE's suffix chooses the format. The model takes any batch size, and does its own scaling.
-    Category and label names go beside it, in FILE.json. If a requirement does not hold, nothing is
-    written and the exit status is 3. Beam's flags, for measuring, pass through.
+    FILE's suffix chooses the format. The model takes any batch size, and scales its own inputs. The
+    names of the categories and labels are written beside it, in FILE.json.
+
+    If a requirement does not hold, nothing is written and the exit status is 3. Flags that are not
+    listed here are passed to Beam, which does any measuring.
     """
     from beamfed.runs.stored import RunView
     from beamfed.workflows.conditions import describe

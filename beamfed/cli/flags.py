@@ -1,4 +1,4 @@
-"""Puts the library's messages in the command line's words.
+"""Rewrites the library's messages for the command line.
 
 A message names a setting as Python does, between backticks: `batch_size`, or `split_into=5`. On its
 way to the terminal, each of those becomes the flag: --batch-size, or --split-into 5.
@@ -12,8 +12,9 @@ import shlex
 from beamfed.cli import COMMANDS
 from beamfed.cli.commands import command_named
 
-# One that follows a quote is the user's own text.
+# Backticks just after a quote are part of the user's own text, and are left alone.
 _SETTING = re.compile(r"(?<!')`([a-z_.]+)(?:=([^`]+))?`")
+# The settings whose flags have another name.
 _OTHER_NAMES = {
     "columns": "kind",
     "scales": "scale",
@@ -24,6 +25,7 @@ _OTHER_NAMES = {
 
 
 def with_flags(message: str) -> str:
+    """Replaces each setting in a message with its flag, if any command has that flag."""
     return _SETTING.sub(_flag, message)
 
 
@@ -44,6 +46,7 @@ def _flag(setting: re.Match[str]) -> str:
 
 
 def _as_typed(value: ast.expr, separator: str = ",") -> str:
+    """Writes a Python value as it would be typed after a flag."""
     match value:
         case ast.Constant(constant):
             return str(constant)

@@ -20,15 +20,25 @@ _MODELS = (
     ),
 )
 @click.argument("path")
-@click.option("--clients", required=True, metavar="FILE", help="Their ids, one a line.")
-@click.option("--encoding", metavar="NAME", help="Of FILE, if not UTF-8, UTF-16 or Windows-1252.")
+@click.option(
+    "--clients",
+    required=True,
+    metavar="FILE",
+    help="A file with the ids of the clients to remove, one on each line.",
+)
+@click.option(
+    "--encoding",
+    metavar="NAME",
+    help="The encoding of FILE, if it is not UTF-8, UTF-16 or Windows-1252.",
+)
 @json_option
 def command(
     path: str, clients: str, encoding: str | None, as_json: bool, beam_flags: list[str]
 ) -> None:
     """Remove clients from a store, or from a run's copy of its data.
 
-    Trained models and your own files are not changed. Beam's flags pass through.
+    PATH is the store or the run. Trained models and your own files are not changed. Flags that are
+    not listed here, such as --runner, are passed to Beam.
     """
     from beamfed.workflows.forgetting import forget
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import click
 
 _OTHERS = "Options"
-_FEW = 12  # so many flags are easier to read as one list
-# Only the commands that train begin with these. The others list their own flags first.
+_FEW = 12  # Up to this many flags are easier to read as one list.
+# Only the commands that have --rounds begin with this heading. The others list their own flags
+# first.
 _FIRST = {"Start here": "client label out vary seeds rounds model algorithm cohort test epsilon"}
 _DATA = {
     "Clients": "client client-per-file split-into scheme alpha shards-per-client",
@@ -34,7 +35,10 @@ _OUTPUT = {"Output": "explain json log help"}
 
 
 def grouped(options: Sequence[click.Option]) -> dict[str, list[click.Option]]:
-    """Each flag is under the first heading that names it. One that none names comes first."""
+    """Returns the options by heading.
+
+    An option goes under the first heading that names it. Options that no heading names come first.
+    """
     if len(options) <= _FEW:
         return {_OTHERS: list(options)}
     left = {max(option.opts, key=len).removeprefix("--"): option for option in options}

@@ -16,7 +16,7 @@ _DATA_FILE = r"(?i)\.(csv|tsv|txt|data|jsonl|parquet|arrow|feather|tfrecords?|sq
 
 @click.command("inspect", cls=Command, epilog=example("beamfed inspect runs/digits"))
 @click.argument("path")
-@click.option("--job", is_flag=True, help="Of a run: print the job file that makes it.")
+@click.option("--job", is_flag=True, help="For a run: print a job file that would repeat it.")
 @json_option
 def command(path: str, job: bool, as_json: bool) -> None:
     """Describe a run, a study, a store, a model, a budget or an events file."""

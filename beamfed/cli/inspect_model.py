@@ -1,4 +1,4 @@
-"""`beamfed inspect MODEL`"""
+"""What `inspect` prints of a model file."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from beamfed.terminal import print_table, show
 
 
 def show_model(path: str, as_json: bool) -> None:
+    """Prints a model file's inputs, outputs, weights and operators."""
     from beamfed.interop.model_files import describe_model
 
     found = describe_model(path)

@@ -1,5 +1,6 @@
-"""Printing a run."""
+"""Prints a run: at the end of `train`, `run` and `wait`, and for `inspect`."""
 
+import math
 import shlex
 from typing import TYPE_CHECKING, Any
 
@@ -17,27 +18,28 @@ _MOST_STATE_VALUES = 20
 
 
 def show_outcome(run: "Run", path: str, as_json: bool) -> None:
-    """The close of `train` and `run`: the last metrics, and what to do next."""
+    """Prints the result of a run that has ended, and the commands to try next."""
     if as_json:
         print_json(_summary(run))
         return
     _show_last_round(run, path)
     quoted = shlex.quote(path)
     steps = [
-        (f"beamfed inspect {quoted}", "settings and history"),
-        (f"beamfed report {quoted}", "curves, as one page"),
+        (f"beamfed inspect {quoted}", "show the settings and the history"),
+        (f"beamfed report {quoted}", "write a page with the learning curves"),
     ]
     if "model" in run.settings:
         steps += [
-            (f"beamfed evaluate {quoted} DATA", "metrics, and their spread across clients"),
-            (f"beamfed export {quoted} model.tflite", "or .onnx, or .npz"),
+            (f"beamfed evaluate {quoted} DATA", "measure the model on other data"),
+            (f"beamfed export {quoted} model.tflite", "save the model as .tflite, .onnx or .npz"),
         ]
-    steps.append((f"tensorboard --logdir {quoted}", "curves, live"))
+    steps.append((f"tensorboard --logdir {quoted}", "see the curves in TensorBoard"))
     click.echo("Next")
     print_table(steps)
 
 
 def show_run(run: "Run", path: str, as_json: bool) -> None:
+    """Prints a run's result, its settings, any drift in its data, and a sample of its history."""
     if as_json:
         print_json(_summary(run))
         return
@@ -51,13 +53,13 @@ def show_run(run: "Run", path: str, as_json: bool) -> None:
         click.echo("\n".join(["The data beside that of init_from", *as_table(found["drift"])]))
     if history := run.history:
         names = [name for name, value in history[-1].items() if isinstance(value, int | float)]
+        # The rounds that were evaluated are preferred, since only they fill every column.
         full = [row for row in history if all(name in row for name in names)]
         rows = full if len(full) > 1 else history
-        step = -(-len(rows) // _MOST_ROWS)
+        step = math.ceil(len(rows) / _MOST_ROWS)
+        sample = rows[::-step][::-1]  # Counting from the end keeps the last round.
         click.echo("History")
-        print_table(
-            [names, *([row.get(name, "") for name in names] for row in rows[::-step][::-1])]
-        )
+        print_table([names, *([row.get(name, "") for name in names] for row in sample)])
 
 
 def _summary(run: "Run") -> dict[str, Any]:
@@ -86,24 +88,30 @@ def _baseline(run: "Run") -> "Baseline | None":
 
 
 def _show_last_round(run: "Run", path: str) -> None:
-    from beamfed.runs import outcome
+    """Prints what the run achieved, and then its bookkeeping."""
+    last = run.history[-1] if run.history else {}
+    metrics = {name: _brief(x) for name, x in last.items() if name not in ("round", "seconds")}
+    scores = {name: x for name, x in metrics.items() if name.startswith("test/")}
+    others = {name: x for name, x in metrics.items() if name not in scores}
+    privacy = {f"privacy/{name}": x for name, x in run.summary().get("privacy", {}).items()}
 
-    history = run.history
-    # A run of release 1 recorded only the time inside its rounds.
-    in_rounds = sum(row["seconds"] for row in history)
-    seconds = max(outcome.seconds_taken(run.path, outcome.read(run.path)), in_rounds)
-    click.echo(f"{show(path)}: {counted(run.round, 'round')} in {seconds:.1f} s")
-    last = history[-1] if history else {}
-    rows = [
-        (name, _brief(value)) for name, value in last.items() if name not in ("round", "seconds")
-    ]
-    rows += [(f"privacy/{name}", value) for name, value in run.summary().get("privacy", {}).items()]
-    rows += _small_state(run).items()
-    print_table([*rows, ("state_sha256", run.state_sha256)])
     if baseline := _baseline(run):
         click.echo(baseline.describe())
     if run.best_round:
-        _show_best_round(run, history[run.best_round - 1])
+        _show_best_round(run, run.history[run.best_round - 1])
+    if results := scores | _small_state(run):
+        click.echo(f"Result after round {run.round:,}")
+        print_table(results.items())
+    click.echo(f"{show(path)}: {counted(run.round, 'round')} in {_seconds_taken(run):.1f} s")
+    print_table([*others.items(), *privacy.items(), ("state_sha256", run.state_sha256)])
+
+
+def _seconds_taken(run: "Run") -> float:
+    from beamfed.runs import outcome
+
+    # A run of release 1 recorded only the time inside its rounds.
+    in_rounds: float = sum(row["seconds"] for row in run.history)
+    return max(outcome.seconds_taken(run.path, outcome.read(run.path)), in_rounds)
 
 
 def _show_best_round(run: "Run", row: dict[str, Any]) -> None:
@@ -119,7 +127,7 @@ def _show_best_round(run: "Run", row: dict[str, Any]) -> None:
 
 
 def _small_state(run: "Run") -> dict[str, Any]:
-    """The state of a user's own process, which may be its whole result, if it is short."""
+    """Returns the state of a user's own process if it is short, since it may be the result."""
     from beamfed.runs.stored import stored
 
     if "initialize" not in run.settings:
@@ -129,6 +137,7 @@ def _small_state(run: "Run") -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    """Converts a state to dicts, lists and numbers, which JSON can hold."""
     from beamfed.graph import tree
 
     if not tree.is_container(value):

@@ -14,6 +14,7 @@ _MOST_APPENDS = 5
 
 
 def show_store(path: str, as_json: bool, *, with_notes: bool = True) -> None:
+    """Prints a store's columns, the sizes of its clients, and its latest appends."""
     from beamfed.data.overview import overview
     from beamfed.data.store import Store
 
@@ -64,6 +65,7 @@ def _append_row(append: dict[str, Any]) -> tuple[object, ...]:
 
 
 def _contents(column: dict[str, Any]) -> str:
+    """Describes a column's values in a few words."""
     if "min" in column:
         if column["type"] == "date":
             return f"{_day(column['min'])} to {_day(column['max'])}"

@@ -22,7 +22,7 @@ class _Handler(logging.Handler):
 
 
 def say(level: str, message: str, prefix: str = "") -> None:
-    """`prefix` tells the level in a line of text."""
+    """Writes a message to stderr. A line of JSON has `level`, and a line of text has `prefix`."""
     if isinstance(sys.stderr, JsonLines):
         sys.stderr.emit(level, message)
         return
@@ -31,12 +31,13 @@ def say(level: str, message: str, prefix: str = "") -> None:
 
 
 def set_up() -> None:
-    """For a process that is beamfed's own."""
+    """Sets up logging for the whole process, so only the `beamfed` program may call it."""
     if os.environ.get("BEAMFED_DEBUG"):
         logging.basicConfig(level=logging.INFO, handlers=[_Handler()])
         logging.getLogger("beamfed").setLevel(logging.DEBUG)
         return
-    # Beam logs, and its threads print, the tracebacks of what the driver tells in one message.
+    # When a job fails, Beam logs tracebacks and its threads print more. We hide them, because the
+    # driver reports the same failure in one message.
     logging.root.addHandler(logging.NullHandler())
     threading.excepthook = lambda _: None
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -46,7 +47,10 @@ def set_up() -> None:
 
 @contextlib.contextmanager
 def as_asked(arguments: Sequence[str]) -> Iterator[None]:
-    """Follows `--log`. It is read before the other flags, so that it covers their errors too."""
+    """Turns stderr into lines of JSON if the arguments have `--log json`.
+
+    The flag is read before click parses the others, so that their errors are in JSON too.
+    """
     words = [word for argument in arguments for word in argument.split("=", 1)]
     asked = [value for flag, value in itertools.pairwise(words) if flag == "--log"]
     if asked[-1:] != ["json"]:

@@ -47,10 +47,10 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _run(arguments: Sequence[str]) -> int:
-    so_far: dict[str, Any] = {}  # what a command wants printed beside its error
+    so_far: dict[str, Any] = {}  # A command puts here what `--json` should print beside an error.
 
     def print_failure(message: str, run: str | None = None) -> None:
-        """With --json, a failure prints one object too."""
+        """Prints the failure as a JSON object, if `--json` was given."""
         if "--json" in arguments:
             print_json({"error": message, **so_far, **_summary_of(run)})
 
@@ -85,16 +85,18 @@ def _run(arguments: Sequence[str]) -> int:
 
 
 def _summary_of(run: str | None) -> dict[str, Any]:
-    """Of the run that a failure ended, if there is one."""
+    """Returns the summary of the run that failed, or nothing if no run can be read."""
     if run:
         from beamfed.workflows.run import Run
 
-        with contextlib.suppress(InputError, OSError):  # the first error is the one to tell
+        # An error here must not hide the one that is being reported.
+        with contextlib.suppress(InputError, OSError):
             return Run(run).summary()
     return {}
 
 
 def main() -> None:
+    """Runs the `beamfed` program, and exits with the command's status."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     logs.set_up()
     own_process()
@@ -105,8 +107,8 @@ def main() -> None:
 
 
 def _exit_now(status: int) -> None:
-    """Python would wait for the threads of an abandoned job, which may never end."""
-    atexit._run_exitfuncs()  # these stop any job server that Beam started
+    """Exits without waiting for the threads of an abandoned job, which may never end."""
+    atexit._run_exitfuncs()  # They stop any job server that Beam started.
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     os._exit(status)

@@ -24,12 +24,19 @@ if TYPE_CHECKING:
     ),
 )
 @click.argument("data", nargs=-1, required=True)
-@click.option("--out", required=True, metavar="STORE", help="The folder of the store.")
+@click.option("--out", required=True, metavar="STORE", help="The folder to write the store to.")
 @click.option(
-    "--append", is_flag=True, help="Add to the store, and pass over the files that it has already."
+    "--append",
+    is_flag=True,
+    help="Add DATA to the store. Files that the store has already are skipped.",
 )
 @data_options
-@click.option("--seed", default=0, show_default=True, help="Of simulated clients.")
+@click.option(
+    "--seed",
+    default=0,
+    show_default=True,
+    help="The seed that deals the rows to simulated clients.",
+)
 @json_option
 def command(
     data: tuple[str, ...],
@@ -42,18 +49,20 @@ def command(
 ) -> None:
     """Group DATA by client, into a store that other commands read quickly.
 
-    DATA is files, a folder, a glob, `digits` or `synthetic`. Beam's flags pass through.
+    DATA is one or more files, a folder, a glob, or the built-in `digits` or `synthetic`. Flags that
+    are not listed here, such as --runner, are passed to Beam.
     """
     from beamfed.data.dataset import append_to_store, build_store
     from beamfed.runners import Runner
 
-    runner = Runner(beam_flags) if beam_flags else None  # first, since its flags may locate DATA
+    # The runner is made first, because reading remote DATA may need Beam's flags.
+    runner = Runner(beam_flags) if beam_flags else None
     dataset = dataset_from(data, options, seed)
     if append:
         _show_append(append_to_store(dataset, out, runner), out, as_json)
         return
     store = build_store(dataset, out, runner, labelled=False)
-    show_store(store.path, as_json, with_notes=False)  # they came as warnings
+    show_store(store.path, as_json, with_notes=False)  # The notes were shown as warnings.
     if not as_json:
         from beamfed.records import files
 
@@ -65,7 +74,7 @@ def command(
 
 
 def _show_append(done: "Appended", out: str, as_json: bool) -> None:
-    """Without the figures of `inspect`, which cost a read of the whole index."""
+    """Prints what was added. It omits the figures of `inspect`, which need the whole index."""
     from beamfed.data.overview import append_facts
 
     store, added = done.store, done.append

@@ -11,6 +11,7 @@ from beamfed.cli.common import (
     example,
     json_option,
     print_json,
+    round_option,
 )
 from beamfed.cli.data_options import data_options, dataset_from, warn_of_unused
 from beamfed.terminal import counted, show
@@ -23,11 +24,16 @@ from beamfed.terminal import counted, show
 )
 @click.argument("model", metavar="RUN|MODEL")
 @click.argument("data", nargs=-1, required=True)
-@click.option("--out", required=True, metavar="FILE", help="A .csv, .tsv or .parquet file.")
+@click.option(
+    "--out", required=True, metavar="FILE", help="The .csv, .tsv or .parquet file to write."
+)
 @click.option(
     "--keep", multiple=True, metavar="A,B", help="Columns of DATA to copy beside the predictions."
 )
-@click.option("--probabilities", is_flag=True, help="Add a column for each class.")
+@click.option(
+    "--probabilities", is_flag=True, help="Add a column with the probability of each class."
+)
+@round_option
 @as_client_option
 @json_option
 @data_options
@@ -36,8 +42,8 @@ def command(
 ) -> None:
     """Write a prediction for each row of DATA, in the same order.
 
-    MODEL is a .tflite, .onnx or .npz file. DATA needs no label and no client column. With
-    Beam's flags, such as --runner, a Beam job does the work.
+    The model is that of a RUN, or a .tflite, .onnx or .npz file. DATA needs no label and no client
+    column. If you give any of Beam's flags, such as --runner, a Beam job does the work.
     """
     import beamfed as bf
 

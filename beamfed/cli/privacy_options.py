@@ -1,4 +1,8 @@
-"""The options that make a run or an answer private, and declare what a run would estimate."""
+"""The options for differential privacy.
+
+They include the options that declare facts about the columns, which a private run would otherwise
+have to estimate with noise.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,19 +13,33 @@ from beamfed.cli.common import comma_list, options
 from beamfed.errors import InputError
 
 _budget_option = click.option(
-    "--budget", metavar="FILE", help="Charge it to this file, which `beamfed budget` makes."
+    "--budget",
+    metavar="FILE",
+    help="Charge the privacy that this spends to a budget, made by `beamfed budget`.",
 )
 
+# For the commands that release a few numbers: `analyze`, `evaluate` and `export`.
 answer_options = options(
     click.option(
-        "--epsilon", type=float, metavar="X", help="Add noise, to keep each client private."
+        "--epsilon",
+        type=float,
+        metavar="X",
+        help="Add noise to what is measured, for differential privacy of each client. A "
+        "lower X is more private.",
     ),
-    click.option("--delta", type=float, metavar="X", help="With --epsilon.  [default: 1e-6]"),
+    click.option(
+        "--delta",
+        type=float,
+        metavar="X",
+        help="The delta that goes with --epsilon.  [default: 1e-6]",
+    ),
     _budget_option,
 )
 
 reproducible_option = click.option(
-    "--reproducible-noise", is_flag=True, help="For experiments: noise from the seed, not private."
+    "--reproducible-noise",
+    is_flag=True,
+    help="Draw the noise from the seed. This is for experiments, and protects no one.",
 )
 
 privacy_options = options(
@@ -29,53 +47,68 @@ privacy_options = options(
         "--epsilon",
         type=float,
         metavar="X",
-        help="Keep each client private within this budget, over all the rounds.",
+        help="Train with differential privacy for each client, and spend at most X over all "
+        "the rounds. A lower X is more private.",
     ),
     click.option(
         "--noise-multiplier",
         type=float,
         metavar="Z",
-        help="In place of --epsilon: the noise, as a multiple of the clip.",
+        help="Set the noise directly, in place of --epsilon, as a multiple of the clipping bound.",
     ),
     click.option(
-        "--delta", type=float, metavar="X", help="[default: 1e-5, or 0.1 / clients if that is less]"
+        "--delta",
+        type=float,
+        metavar="X",
+        help="The delta of the privacy guarantee.  [default: 1e-5, or 0.1 / clients if that "
+        "is less]",
     ),
     _budget_option,
     click.option(
         "--mechanism",
         type=click.Choice(["gaussian", "blt"]),
-        help="With blt, clients take fixed turns and the noise is correlated.  [default: gaussian]",
+        help="With gaussian, clients are sampled at random. With blt, they take fixed "
+        "turns, and the noise is correlated across rounds.  [default: gaussian]",
     ),
-    click.option("--labels", metavar="A,B", help="The classes, in place of those in the data."),
+    click.option(
+        "--labels", metavar="A,B", help="Declare the classes, in place of finding them in the data."
+    ),
     click.option(
         "--scale",
         multiple=True,
         metavar="COL=MEAN:STD",
-        help="How to standardize a column, in place of measuring it. May be repeated.",
+        help="Declare a column's mean and standard deviation, in place of measuring them. "
+        "May be repeated.",
     ),
     click.option(
         "--categories",
         multiple=True,
         metavar="COL=A,B",
-        help="The names that a column may hold, in place of those in the data. May be repeated.",
+        help="Declare a column's categories, in place of finding them in the data. May be "
+        "repeated.",
     ),
     click.option(
         "--public-statistics",
         is_flag=True,
-        help="A private run may measure the columns and keep their categories: they are no secret.",
+        help="Declare that the columns' statistics and categories are not secret, so that a "
+        "private run may measure them without noise.",
     ),
-    click.option("--public-init", is_flag=True, help="The data of --init-from's run is no secret."),
+    click.option(
+        "--public-init",
+        is_flag=True,
+        help="Declare that the data of the --init-from run is not secret.",
+    ),
     click.option(
         "--reproducible-noise",
         "reproducible",
         is_flag=True,
-        help="Draw the noise from --seed. For experiments: it protects no one.",
+        help="Draw the noise from --seed. This is for experiments, and protects no one.",
     ),
 )
 
 
 def privacy_from(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Takes these options out of a command's keyword arguments, and gives `train`'s for them."""
+    """Removes the privacy options from `arguments`, and returns them as arguments for `train`."""
     from beamfed.privacy.settings import Privacy
 
     amounts = {key: arguments.pop(key) for key in ("epsilon", "noise_multiplier")}

@@ -10,13 +10,16 @@ from beamfed.terminal import show
     "report", cls=Command, epilog=example("beamfed report runs/fedavg runs/fedadam --out both.html")
 )
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True)
-@click.option("--out", metavar="FILE", default="report.html", show_default=True)
+@click.option(
+    "--out", metavar="FILE", default="report.html", show_default=True, help="The page to write."
+)
 @json_option
 def command(runs: tuple[str, ...], out: str, as_json: bool) -> None:
-    """Write one self-contained HTML page that compares runs, or that of a study.
+    """Write a self-contained HTML page about some runs, or about a study.
 
-    It has the learning curves, the spread across clients, the privacy spent, the bytes uploaded
-    and the settings. Runs that differ only by their seed are shown as their mean, with a band.
+    The page has the learning curves, how the scores vary across clients, the privacy spent, the
+    bytes uploaded and the settings. Runs that differ only by their seed are shown as their mean,
+    with a band.
     """
     import beamfed as bf
 

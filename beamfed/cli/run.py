@@ -7,8 +7,7 @@ import click
 from beamfed.cli import running
 from beamfed.cli.common import BeamCommand, example
 from beamfed.cli.data_options import data_options, dataset_from
-from beamfed.cli.inspect_run import show_outcome
-from beamfed.cli.status import show_submitted
+from beamfed.cli.user_code import import_object
 from beamfed.workflows.spec import ProcessSpec
 
 
@@ -27,32 +26,24 @@ from beamfed.workflows.spec import ProcessSpec
     default=ProcessSpec.rounds,
     show_default=True,
     metavar="N",
-    help="Run until so many are committed.",
+    help="Go on until the run has N rounds in all.",
 )
 @running.run_options
 @data_options
 def command(explain: bool, as_json: bool, **given: Any) -> None:
-    """Run your own process: a pair (initialize, next).
+    """Run a federated algorithm of your own.
 
-    NAME may also be a round decorated with @bf.process, and MODULE a path that ends in .py.
-    The same command resumes an unfinished run. Beam's flags, such as --runner, pass through.
+    MODULE:NAME names your process. That is a round decorated with @bf.process, or a pair of
+    computations (initialize, next). MODULE may also be a path that ends in .py.
+
+    To resume an unfinished run, give the same command again. Flags that are not listed here, such
+    as --runner, are passed to Beam.
     """
-    from beamfed.workflows.execution import execute
-
-    spec = spec_from(**given)
-    out = str(spec.out)
-    with running.users_mistakes():
-        if explain:
-            running.print_plan(spec, as_json)
-            return
-        finished = execute(spec, progress=True)
-    if spec.detach:
-        show_submitted(out, as_json, spec.beam_flags)
-        return
-    show_outcome(finished, out, as_json)
+    running.run_and_show(lambda: spec_from(**given), explain, as_json)
 
 
 def spec_from(process: str, data: tuple[str, ...], out: str | None, **given: Any) -> ProcessSpec:
-    pair, out = running.import_object(process), out or running.default_out(data)
+    """Makes the spec of a run from the arguments of `run`."""
+    pair, out = import_object(process), out or running.default_out(data)
     dataset = dataset_from(data, given, given["seed"])
     return ProcessSpec(process=pair, data=dataset, out=out, **given)

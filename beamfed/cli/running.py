@@ -1,30 +1,31 @@
-"""What `train` and `run` share: their options, the progress bar, and the printed plan."""
+"""What `train` and `run` share: their options, and what they do once they have a spec."""
 
-import contextlib
-import importlib
 import os
 import re
-import sys
-import sysconfig
-import traceback
-from collections.abc import Iterator, Sequence
-from types import ModuleType
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import click
 
-from beamfed.cli.common import json_option, options, print_json
-from beamfed.errors import GateError, InputError, JobError, suggest
+from beamfed.cli.common import json_option, options, print_json, threads_option
+from beamfed.cli.inspect_run import show_outcome
+from beamfed.cli.status import show_submitted
+from beamfed.cli.user_code import users_mistakes
+from beamfed.runners.importing import importing_quickly
 from beamfed.terminal import print_table, show
-from beamfed.workflows.spec import BACKENDS, USUAL_COHORT, RunSpec
+from beamfed.workflows.spec import BACKENDS, USUAL_COHORT, RunSpec, TrainSpec
 
 run_options = options(
-    click.option("--out", metavar="RUN", help="The run's folder.  [default: runs/<DATA's name>]"),
+    click.option(
+        "--out",
+        metavar="RUN",
+        help="The folder to write the run to.  [default: runs/<DATA's name>]",
+    ),
     click.option(
         "--cohort",
         type=int,
         metavar="K",
-        help=f"Clients a round.  [default: {USUAL_COHORT}, or all if fewer]",
+        help="How many clients take part in each round.  "
+        f"[default: {USUAL_COHORT}, or all if there are fewer]",
     ),
     click.option(
         "--seed",
@@ -32,37 +33,35 @@ run_options = options(
         default=RunSpec.seed,
         show_default=True,
         metavar="S",
-        help="Fixes every random choice.",
+        help="The seed of the run's random choices.",
     ),
     click.option(
         "--init-from",
         metavar="RUN",
-        help="Start from a run's last state. 'latest:runs/*' is the newest finished run.",
+        help="Start from the last state of another run. 'latest:runs/*' chooses the newest "
+        "finished run in runs/.",
     ),
-    click.option(
-        "--threads",
-        type=int,
-        metavar="N",
-        help="Threads a worker.  [default: all cores locally, else 1]",
-    ),
+    threads_option,
     click.option(
         "--backend",
         type=click.Choice(BACKENDS),
         default=RunSpec.backend,
         show_default=True,
-        help="What computes the clients' work.",
+        help="The library that computes the clients' work.",
     ),
     click.option(
         "--rounds-per-job",
         type=int,
         metavar="K",
-        help="Rounds in each Beam job.  [default: by how long a job takes to start]",
+        help="How many rounds each Beam job holds.  [default: depends on how long a job takes to "
+        "start]",
     ),
     click.option(
         "--work-units",
         type=int,
         metavar="N",
-        help="Parts that a cohort is cut into, each for one worker. It fixes the last bits.",
+        help="Cut each cohort into N parts, so that it can occupy N workers. This sets the order "
+        "of the sums, and so the last bits of the result.",
     ),
     click.option(
         "--retries",
@@ -70,20 +69,52 @@ run_options = options(
         default=RunSpec.retries,
         show_default=True,
         metavar="N",
-        help="Submit a failed job again, up to N times in a row.",
+        help="Submit a failed Beam job again, up to N times in a row.",
     ),
-    click.option("--detach", is_flag=True, help="Submit one job that does it all, and return."),
-    click.option("--explain", is_flag=True, help="Print the plan, and run nothing."),
+    click.option(
+        "--detach",
+        is_flag=True,
+        help="Submit the whole run as one Beam job, and do not wait for it.",
+    ),
+    click.option("--explain", is_flag=True, help="Print what a round would do, and run nothing."),
     json_option,
 )
 
 
 def default_out(sources: Sequence[str]) -> str:
+    """Returns the run's folder for a command with no `--out`, named after its first source."""
     name = re.search(r"[\w-]+", os.path.basename(sources[0].rstrip("/")))
     return os.path.join("runs", name[0] if name else "run")
 
 
-def print_plan(spec: RunSpec, as_json: bool) -> None:
+def run_and_show(make_spec: Callable[[], RunSpec], explain: bool, as_json: bool) -> None:
+    """Executes a run and prints its outcome, or with `explain` only prints its plan.
+
+    The spec is made here because making it imports much of the library, which is quicker to
+    import all at once beforehand.
+    """
+    with importing_quickly():
+        from beamfed.records import files
+        from beamfed.runs.directory import STATEMENT_FILE
+        from beamfed.workflows.execution import execute
+
+    spec = make_spec()
+    out = str(spec.out)
+    with users_mistakes():
+        if explain:
+            _show_plan(spec, as_json)
+            return
+        finished = execute(spec, progress=True)
+    if spec.detach:
+        show_submitted(out, as_json, spec.beam_flags)
+        return
+    show_outcome(finished, out, as_json)
+    if isinstance(spec, TrainSpec) and spec.privacy:
+        path = show(files.join(out, STATEMENT_FILE))
+        click.echo(f"{path} says what epsilon covers, and what it does not.", err=True)
+
+
+def _show_plan(spec: RunSpec, as_json: bool) -> None:
     from beamfed.workflows.execution import explain
 
     found = explain(spec)
@@ -99,57 +130,3 @@ def print_plan(spec: RunSpec, as_json: bool) -> None:
         "from each client": found["bytes_from_each_client"],
     }
     print_table((name, "depends on the data" if n is None else n) for name, n in sizes.items())
-
-
-def import_object(reference: str) -> Any:
-    """The object that `module:name` or `path/file.py:name` means."""
-    source, _, name = reference.rpartition(":")
-    if not source or not name:
-        raise InputError(f"'{reference}' is not of the form module:name.")
-    with users_mistakes():
-        module = _import_file(source) if source.endswith(".py") else _import_module(source)
-    if not hasattr(module, name):
-        raise InputError(f"{source} has no '{name}'.{suggest(name, vars(module))}")
-    return getattr(module, name)
-
-
-def _import_module(name: str, folder: str = "") -> ModuleType:
-    if (folder := folder or os.getcwd()) not in sys.path:
-        sys.path.insert(0, folder)
-    importlib.invalidate_caches()
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise
-        raise InputError(f"There is no module '{name}' here or on Python's path.") from None
-
-
-def _import_file(path: str) -> ModuleType:
-    if not os.path.isfile(path):
-        raise InputError(f"There is no file {path}.")
-    folder, name = os.path.split(os.path.abspath(path.removesuffix(".py")))
-    module = _import_module(name, folder)
-    if not os.path.samefile(getattr(module, "__file__", None) or folder, path):
-        raise InputError(f"{path} has the name of another module, '{name}'. Rename the file.")
-    return module
-
-
-@contextlib.contextmanager
-def users_mistakes() -> Iterator[None]:
-    """Turns an error raised in or under the user's own code into one message with their line."""
-    try:
-        yield
-    except (GateError, InputError, JobError, OSError):
-        raise
-    except Exception as error:
-        message = f"{type(error).__name__}: {error}"
-        if "\n  at " in message or isinstance(error, SyntaxError):
-            raise InputError(message) from None
-        package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-        libraries = ("<", package, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-        for frame in reversed(traceback.extract_tb(error.__traceback__)):
-            if not frame.filename.startswith(libraries):
-                where = f"{frame.filename}:{frame.lineno}: {frame.line}"
-                raise InputError(f"{message}\n  at {where}") from None
-        raise

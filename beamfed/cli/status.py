@@ -15,19 +15,21 @@ from beamfed.terminal import escaped_lines, print_table, show
 @click.argument("run")
 @json_option
 def command(run: str, as_json: bool, beam_flags: Sequence[str]) -> None:
-    """Say whether a run is going on, and how far it is.
+    """Show whether a run is still going, and how many rounds it has done.
 
-    The status is running, finished, stopped, diverged or failed. For a detached job, the runner
-    is asked. Beam's flags are needed only for credentials.
+    The status is running, finished, stopped, diverged or failed. For a run that was started with
+    --detach, beamfed asks the runner about the job. You need Beam's flags here only to give
+    credentials.
     """
-    found = report_of(run, beam_flags)
+    found = status_of(run, beam_flags)
     if as_json:
         print_json(found)
     else:
-        show_report(run, found)
+        show_status(run, found)
 
 
-def report_of(run: str, beam_flags: Sequence[str] = ()) -> dict[str, Any]:
+def status_of(run: str, beam_flags: Sequence[str] = ()) -> dict[str, Any]:
+    """Returns a run's status and progress. The cause of a failure names settings as flags."""
     from beamfed.records import files
     from beamfed.runs import following
 
@@ -35,7 +37,8 @@ def report_of(run: str, beam_flags: Sequence[str] = ()) -> dict[str, Any]:
     return found | ({"cause": with_flags(found["cause"])} if "cause" in found else {})
 
 
-def show_report(run: str, found: Mapping[str, Any]) -> None:
+def show_status(run: str, found: Mapping[str, Any]) -> None:
+    """Prints what `status_of` returned."""
     job = f" (job {show(found['job'])})" if "job" in found else ""
     rounds = f"{found['round']:,} of {found['rounds']:,} rounds"
     click.echo(f"{show(run)}: {found['status']}, with {rounds}{job}")
@@ -44,19 +47,19 @@ def show_report(run: str, found: Mapping[str, Any]) -> None:
 
 
 def show_submitted(run: str, as_json: bool, beam_flags: Sequence[str]) -> None:
-    """The close of a command with `--detach`."""
-    found = report_of(run, beam_flags)
+    """Prints the status of a run that `--detach` has submitted, and the commands that follow it."""
+    found = status_of(run, beam_flags)
     if as_json:
         print_json(found)
         return
-    show_report(run, found)
+    show_status(run, found)
     if found["status"] == "running":
         quoted = shlex.quote(run)
         click.echo("Next")
         print_table(
             [
-                (f"beamfed status {quoted}", "how far it is"),
-                (f"beamfed wait {quoted}", "its result, when it has ended"),
+                (f"beamfed status {quoted}", "show how far it is"),
+                (f"beamfed wait {quoted}", "wait for its result"),
                 (f"beamfed cancel {quoted}", "stop it"),
             ]
         )

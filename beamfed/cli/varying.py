@@ -1,10 +1,12 @@
-"""From `--vary` to the arguments of `train` for each combination."""
+"""Turns the values of `--vary` into the arguments of `train` for each combination."""
 
 import dataclasses
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from beamfed.cli import train
 from beamfed.cli.privacy_options import privacy_options
@@ -13,13 +15,14 @@ from beamfed.errors import InputError, suggest
 from beamfed.workflows.comparing.variants import check_variable, combinations
 
 _DEFAULT = "none"
-_AMOUNTS = ("epsilon", "noise_multiplier")
+_MAKE_PRIVATE = ("epsilon", "noise_multiplier")
+_log = logging.getLogger(__name__)
 
 
 def each_combination(
     vary: Sequence[str], given: Mapping[str, Any]
 ) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    """The varied settings as a table shows them, and all of the arguments."""
+    """Yields, for each combination, its varied settings and all of its arguments for `train`."""
     options, usual = _options(), train.command.make_context("train", ["DATA"]).params
     values: dict[str, list[Any]] = {}
     for text in vary:
@@ -34,14 +37,23 @@ def each_combination(
                 usual[name] if value is None else (value,) if options[key].multiple else value
             )
         found.append((settings, own))
-    is_mixed = any(_is_private(own) for _, own in found)
+    any_is_private = any(_is_private(own) for _, own in found)
     for settings, own in found:
-        # Flags such as --delta are for the private runs, and the others would refuse them.
-        spared = _of_privacy() if is_mixed and not _is_private(own) else set()
-        yield settings, own | {name: usual[name] for name in spared}
+        # Flags such as --delta are meant for the private runs, and the others would refuse them.
+        reset = _only_for_private_runs() if any_is_private and not _is_private(own) else set()
+        yield settings, own | {name: usual[name] for name in reset}
+
+
+def warn_of_overridden(vary: Sequence[str], context: click.Context) -> None:
+    """Warns of each flag that is both varied and given by itself, since the varied values win."""
+    options = _options()
+    for key in dict.fromkeys(_parsed(text, options)[0] for text in vary):
+        if context.get_parameter_source(str(options[key].name)) is not ParameterSource.DEFAULT:
+            _log.warning("--%s is ignored, since --vary %s gives its values.", key, key)
 
 
 def _options() -> dict[str, click.Option]:
+    """Returns the options of `train` that `--vary` can name, by their flags without dashes."""
     options = (p for p in train.command.params if isinstance(p, click.Option) and p.expose_value)
     return {
         p.opts[0].removeprefix("--"): p for p in options if p.name not in ("as_json", "explain")
@@ -72,11 +84,11 @@ def _converted(key: str, option: click.Option, text: str) -> Any:
 
 
 def _is_private(arguments: Mapping[str, Any]) -> bool:
-    return any(arguments[name] is not None for name in _AMOUNTS)
+    return any(arguments[name] is not None for name in _MAKE_PRIVATE)
 
 
-def _of_privacy() -> set[str]:
-    """Without those that only declare a column, which any run takes."""
+def _only_for_private_runs() -> set[str]:
+    """Returns the privacy options, except those such as `--labels` that any run takes."""
     from beamfed.privacy.settings import Privacy
 
     flags = {str(option.name) for option in privacy_options(click.Command("privacy")).params}

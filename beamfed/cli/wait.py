@@ -15,7 +15,8 @@ def command(run: str, as_json: bool, beam_flags: Sequence[str]) -> None:
     """Wait until a run has ended, and show its result.
 
     The exit status is 0 if the run has finished, and 1 if it stopped, diverged or failed.
-    Interrupting this command leaves the run going. Beam's flags are needed only for credentials.
+    Interrupting this command leaves the run going. You need Beam's flags here only to give
+    credentials.
     """
     import beamfed as bf
 

@@ -1,7 +1,7 @@
 """What Dataflow runs when the Flex Template is launched.
 
-The service gives it the parameters of metadata.json and its own flags for Beam. One of those is
---template_location, where it expects the job once this program has exited.
+Dataflow passes this program the parameters in metadata.json, and its own flags for Beam. One of
+those flags is --template_location, where Dataflow expects to find the job after this program exits.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from beamfed.runners.switches import known_flags
 
 
 def apply_command(words: list[str], today: datetime.date) -> list[str]:
+    """Converts Dataflow's arguments into those of `beamfed apply`."""
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--job_file", required=True)
     parser.add_argument("--job_parameters", type=shlex.split, default=[])

@@ -1,1 +1,1 @@
-"""Job files: reading them, checking their steps, and writing the one that makes a run."""
+"""Job files: reading them, checking their steps, and writing a job file that repeats a run."""

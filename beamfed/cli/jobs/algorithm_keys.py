@@ -1,4 +1,7 @@
-"""The keys of `train` that make a stored algorithm. None of the user's code is imported."""
+"""Works out the keys of a `train` step from the algorithm that a run has stored.
+
+This imports none of the user's code.
+"""
 
 import json
 from collections.abc import Mapping
@@ -14,31 +17,37 @@ _SAME_NAMES = ("epochs", "batch_size", "local_steps", "weighting", "dropout", "c
 
 
 def algorithm_keys(stored: _Stored) -> dict[str, Any]:
-    """The fewest flags that give the very same parts, or else the parts as they are stored."""
+    """Returns the keys that make exactly this algorithm.
+
+    It guesses the keys, checks the guess by making the algorithm again, and then drops each key
+    that makes no difference. If the guess is wrong, it returns `algorithm_json` instead.
+    """
     whole = {"algorithm_json": json.dumps(stored)}
     if "part" not in stored:
         return whole
-    by_path, fields = _own_code(stored["fields"])
-    keys = _guessed(stored["part"], fields)
+    own_code_keys, fields = _own_code(stored["fields"])
+    keys = _guess_keys(stored["part"], fields)
 
-    def gives_it(keys: Mapping[str, Any]) -> bool:
+    def makes_the_same(keys: Mapping[str, Any]) -> bool:
         try:
             made = spec_json.encode(algorithm_from(dict(keys)))
         except InputError:
             return False
-        return (made["part"], _decided(made["fields"])) == (stored["part"], _decided(fields))
+        wanted = _without_automatic_rate(fields)
+        return made["part"] == stored["part"] and _without_automatic_rate(made["fields"]) == wanted
 
-    if not gives_it(keys):
+    if not makes_the_same(keys):
         return whole
     for name in list(keys):
         fewer = {key: value for key, value in keys.items() if key != name}
-        # With `init_from`, the usual model is that run's.
-        keys = fewer if name != "model" and gives_it(fewer) else keys
-    return keys | by_path
+        # `model` always stays, because with `init_from` its default is the earlier run's model.
+        if name != "model" and makes_the_same(fewer):
+            keys = fewer
+    return keys | own_code_keys
 
 
 def _own_code(fields: _Stored) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The keys that name the user's code and files, and the fields without those."""
+    """Returns the keys that name the user's code and files, and the fields with those taken out."""
     keys, rest = dict[str, Any](), dict(fields)
     if model := _path_of(fields.get("model")):
         keys["model"], rest["model"] = model, spec_json.encode(models.mlp())
@@ -61,15 +70,15 @@ def _path_of(stored: _Stored | None) -> str:
     return str((stored or {}).get("model_file", ""))
 
 
-def _decided(fields: _Stored) -> _Stored:
-    """A rate that the user left open follows from the model."""
+def _without_automatic_rate(fields: _Stored) -> _Stored:
+    """Blanks a clients' rate that the user did not give, since that rate depends on the model."""
     if not fields.get("automatic_rate"):
         return fields
     return {**fields, "client": {**fields["client"]["fields"], "rate": None}}
 
 
-def _guessed(part: str, fields: _Stored) -> dict[str, Any]:
-    """It need not be right, since the caller checks it."""
+def _guess_keys(part: str, fields: _Stored) -> dict[str, Any]:
+    """Guesses the keys from the stored fields. The caller checks the guess."""
     usual = {name: spec_json.encode(getattr(models, name)()) for name in models.__all__}
     client, server, penalty = (_fields(fields.get(n)) for n in ("client", "server", "penalty"))
     weights = fields.get("class_weight")
@@ -99,11 +108,11 @@ def _guessed(part: str, fields: _Stored) -> dict[str, Any]:
         elif name in ("median", "trimmed_mean", "krum", "geometric_median"):
             keys["robust"] = name.replace("_", "-") + ("" if first is None else f":{first}")
     for client_part in fields.get("client_parts", ()):
-        keys |= _of_client_part(client_part.get("part"), _fields(client_part))
+        keys |= _keys_of_client_part(client_part.get("part"), _fields(client_part))
     return {name: value for name, value in keys.items() if value not in (None, ())}
 
 
-def _of_client_part(name: str, own: _Stored) -> dict[str, Any]:
+def _keys_of_client_part(name: str, own: _Stored) -> dict[str, Any]:
     match name:
         case "control_variates":
             return {"algorithm": "scaffold"}

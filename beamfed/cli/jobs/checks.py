@@ -1,6 +1,7 @@
-"""Makes the library's own checks of a step's values, before any step has run.
+"""Runs the library's own checks on a step's values, before any step has run.
 
-A check goes by the flags that a command has, so a new command with the same ones gets it too.
+The checks are chosen by the flags that a command has, so a new command with the same flags is
+checked too.
 Files are not opened, since an earlier step may write them.
 """
 
@@ -9,10 +10,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from beamfed.analytics.questions import Question
-from beamfed.cli import analyze, running
+from beamfed.cli import analyze
 from beamfed.cli.algorithm_options import algorithm_from
 from beamfed.cli.data_options import load_arguments
 from beamfed.cli.privacy_options import privacy_from
+from beamfed.cli.user_code import import_object
 from beamfed.cli.varying import each_combination
 from beamfed.data.dataset import load
 from beamfed.data.settings import Settings, client_setting
@@ -25,6 +27,7 @@ from beamfed.workflows.spec import ProcessSpec, TrainSpec, check_threads
 
 
 def check_without_data(command: str, given: dict[str, Any]) -> None:
+    """Raises `InputError` if a step's values are wrong whatever its data is. It changes `given`."""
     if "vary" in given:
         check_count("`seeds`", given.pop("seeds"), 1)
         for settings, own in each_combination(given.pop("vary"), given):
@@ -36,25 +39,27 @@ def check_without_data(command: str, given: dict[str, Any]) -> None:
     check_threads(given.get("threads"))
     if "client_per_file" in given:
         settings = load_arguments(given) | {"seed": given.get("seed", 0), "label": None}
-        _make(Settings, settings | {"client": client_setting(settings.get("client"))})
+        _check_fields(Settings, settings | {"client": client_setting(settings.get("client"))})
     if "algorithm" in given:
         if (given["model"] or "").lower().endswith((".tflite", ".onnx")):
             given["model"] = None
         algorithm, privacy = algorithm_from(given), privacy_from(given)
-        _make(TrainSpec, given | privacy | {"algorithm": algorithm, "data": stand_in})
+        _check_fields(TrainSpec, given | privacy | {"algorithm": algorithm, "data": stand_in})
     if "process" in given:
-        running.import_object(given["process"])
-        _make(ProcessSpec, given | {"data": stand_in})
+        import_object(given["process"])
+        _check_fields(ProcessSpec, given | {"data": stand_in})
     if "require" in given:
-        _make(ExportSpec, given)
+        _check_fields(ExportSpec, given)
     if "statistic" in given:
-        _make(Question, given | {key: analyze.numbers(key, given[key]) for key in ("range", "at")})
+        _check_fields(
+            Question, given | {key: analyze.numbers(key, given[key]) for key in ("range", "at")}
+        )
     if "epsilon" in given and command in ("analyze", "evaluate"):
-        _make(Spending, given)
+        _check_fields(Spending, given)
     if table := given["out"] if command == "predict" else given.get("per_client"):
         tables.checked_path(table, stand_in)
 
 
-def _make(kind: type, given: Mapping[str, Any]) -> None:
-    """Each of these classes checks its fields when it is made."""
+def _check_fields(kind: type, given: Mapping[str, Any]) -> None:
+    """Makes an instance of the dataclass `kind`, whose constructor checks its fields."""
     kind(**{f.name: given[f.name] for f in dataclasses.fields(kind) if f.name in given})

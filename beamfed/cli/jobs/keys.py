@@ -14,11 +14,16 @@ _OF_THE_WHOLE_JOB = ("json", "log")
 
 
 def key_of(parameter: click.Parameter) -> str:
+    """Returns the key that stands for a flag or an argument in a job file."""
     return parameter.opts[0].removeprefix("--").replace("_", "-")
 
 
 def keys_of(command: click.Command) -> dict[str, click.Parameter]:
-    """An argument also goes by the words that the help shows for it, such as RUN|MODEL."""
+    """Returns a command's parameters by their keys.
+
+    An argument also has the names that `--help` shows for it, such as `run` and `model` for
+    RUN|MODEL.
+    """
     found: dict[str, click.Parameter] = {}
     for parameter in command.params:
         if isinstance(parameter, click.Argument):
@@ -31,6 +36,7 @@ def keys_of(command: click.Command) -> dict[str, click.Parameter]:
 
 
 def parameter_for(command: click.Command, key: str, node: Node) -> click.Parameter:
+    """Returns the parameter that a key names, or refuses the key with a suggestion."""
     known, spelt = keys_of(command), key.replace("_", "-")
     if spelt in known:
         return known[spelt]
@@ -47,9 +53,10 @@ def parameter_for(command: click.Command, key: str, node: Node) -> click.Paramet
 
 
 def value_for(parameter: click.Parameter, key: str, node: Node) -> Any:
-    """What the command line's parser would hand to this parameter."""
+    """Converts a key's value to the form that click's parser would give the parameter."""
     if isinstance(parameter, click.Option) and parameter.is_flag:
-        return is_on(key, node) != (f"--{key.replace('_', '-')}" in parameter.secondary_opts)
+        is_negative = f"--{key.replace('_', '-')}" in parameter.secondary_opts  # such as no-header
+        return is_on(key, node) != is_negative
     metavar = parameter.metavar or ""
     takes_many = parameter.multiple or parameter.nargs == -1
     if isinstance(node.value, dict) and takes_many and "=" in metavar:
@@ -61,6 +68,7 @@ def value_for(parameter: click.Parameter, key: str, node: Node) -> Any:
 
 
 def is_on(key: str, node: Node) -> bool:
+    """Reads the value of a switch, which is true, yes, on, or their opposites."""
     text = node.text(key).lower()
     if text not in ("true", "yes", "on", "false", "no", "off"):
         node.refuse(f"{quote(key)} is true or false, not {quote(text)}.")

@@ -16,24 +16,26 @@ _OTHERS = ("train/loss", "privacy/epsilon", "round")
 
 
 def check_metric_names(export: Mapping[str, Any], train: Mapping[str, Any]) -> None:
-    """Only the run knows all of its metrics, so this refuses just what is near a usual name."""
+    """Refuses a requirement of an `export` step whose metric looks like a misspelling.
+
+    Only the finished run knows all of its metrics, so a name that resembles no usual one passes.
+    """
     if ":" in (train["algorithm"] or "") or train["algorithm_json"]:
-        return
+        return  # A user's own algorithm may report any metric.
     names = [*_TEST_METRICS, *(text.rpartition(":")[2] for text in train["metrics"])]
     for metric in (Condition.parse(text).metric for text in export["require"]):
-        if meant := _meant(metric, names):
-            raise InputError(
-                f"`require` names {quote(metric)}, which the run will not have.{meant}"
-            )
+        if hint := _suggestion(metric, names):
+            raise InputError(f"`require` names {quote(metric)}, which the run will not have.{hint}")
 
 
-def _meant(metric: str, names: list[str]) -> str:
+def _suggestion(metric: str, names: list[str]) -> str:
+    """Returns a sentence with the name that was probably meant, or nothing."""
     side, _, rest = metric.partition("/")
     if metric in names:
         return f" Did you mean test/{metric}?"
     if side == "test":
-        name = rest.rpartition("/")[2]  # with several labels, it follows the label
-        is_known = any(f"_{known}_" in f"_{name}_" for known in names)  # as baseline_rmse is
+        name = rest.rpartition("/")[2]  # With several labels, the form is test/LABEL/NAME.
+        is_known = any(f"_{known}_" in f"_{name}_" for known in names)  # such as baseline_rmse
         return "" if is_known else suggest(name, names)
     if side in ("train", "validation", "privacy", "spread") or metric in ("round", "seconds"):
         return ""

@@ -1,4 +1,4 @@
-"""A YAML file as texts, lists and mappings, each with its line.
+"""Reads a YAML file as texts, lists and mappings, each with its line number.
 
 No value is given a type here, so `no`, `007` and `2026-01-31` stay as they are written. The flag
 that takes a value converts it, as it does on the command line.
@@ -15,7 +15,7 @@ from beamfed.errors import InputError
 from beamfed.records import files
 
 MOST_BYTES = 1 << 18
-MOST_CHARACTERS = 1 << 20  # once its aliases or parameters are written out
+MOST_CHARACTERS = 1 << 20  # A job's limit, once its aliases or parameters are written out.
 _MOST_VALUES = 100_000
 _MOST_DEPTH = 20
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -24,19 +24,24 @@ _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "seq", "map")}
 
 @dataclass(frozen=True)
 class Node:
+    """A value in a YAML file, with its place there for error messages."""
+
     value: "str | list[Node] | dict[str, Node] | None"
     file: str
-    line: int  # for a value in a mapping, that of its key
+    line: int  # A value in a mapping has the line of its key.
 
     def refuse(self, message: str) -> NoReturn:
+        """Raises an `InputError` that begins with this value's file and line."""
         raise InputError(f"{self.file}, line {self.line}: {message}") from None
 
     def mapping(self, what: str) -> "dict[str, Node]":
+        """Returns this value as a mapping. `what` names the value in the error if it is none."""
         if not isinstance(self.value, dict | None):
             self.refuse(f"{what} takes keys with values, as in {{key: value}}.")
         return self.value or {}
 
     def text(self, key: str) -> str:
+        """Returns this value as one text. `key` names the value in the error if it is none."""
         if self.value is None:
             self.refuse(
                 f"{quote(key)} has no value. Give one, or leave the key out. A text such as "
@@ -48,11 +53,12 @@ class Node:
         return self.value
 
     def texts(self, key: str) -> list[str]:
-        """From one value, or a list of them."""
+        """Returns the texts of a list, or a list with this one text."""
         return [item.text(key) for item in (self.value if isinstance(self.value, list) else [self])]
 
 
 def read_yaml(path: str) -> Node:
+    """Reads a job file, and refuses one that is too large, too deep or not valid YAML."""
     if not files.exists(path) or os.path.isdir(path):
         raise InputError(f"There is no job file {path}.")
     with files.open_read(path) as stream:
@@ -60,7 +66,7 @@ def read_yaml(path: str) -> Node:
     if len(content) > MOST_BYTES:
         raise InputError(f"{path} is too large for a job file, which has at most 256 KiB.")
     try:
-        # Composing makes no Python object of the file's choosing, and copies no alias.
+        # Unlike loading, composing builds no objects that the file names, and expands no aliases.
         root = yaml.compose(content, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         _refuse_syntax(path, content, error)
@@ -73,7 +79,7 @@ def read_yaml(path: str) -> Node:
 
 
 def _refuse_syntax(path: str, content: bytes, error: yaml.MarkedYAMLError) -> NoReturn:
-    """It quotes nothing of the line, which may hold a credential."""
+    """Reports a syntax error. It does not quote the line, which may hold a credential."""
     problem, context = str(error.problem), error.context or ""
     mark = (error.context_mark if "scanning" in context else None) or error.problem_mark
     hint = ""
@@ -97,7 +103,7 @@ def _line(node: yaml.Node) -> int:
 
 
 class _Converter:
-    """Counts what it makes, since a few aliases can stand for billions of values."""
+    """Turns PyYAML's nodes into ours, and counts them, since aliases can stand for billions."""
 
     def __init__(self, path: str) -> None:
         self._path, self._values, self._characters = path, 0, 0

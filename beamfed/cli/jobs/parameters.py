@@ -15,12 +15,12 @@ _log = logging.getLogger(__name__)
 
 
 def literal(text: str) -> str:
-    """How a job file writes a text in which nothing is to be filled in."""
+    """Escapes a text for a job file, so that no part of it is taken for a parameter."""
     return text.replace("${", "$${")
 
 
 def assignments(settings: Sequence[str]) -> dict[str, str]:
-    """From the values of `--set`."""
+    """Parses the values of `--set`, each of which is NAME=VALUE."""
     found: dict[str, str] = {}
     for setting in settings:
         name, has_value, value = setting.partition("=")
@@ -33,6 +33,8 @@ def assignments(settings: Sequence[str]) -> dict[str, str]:
 
 
 class Parameters:
+    """The parameters that a job file declares, with their defaults or the values from `--set`."""
+
     def __init__(self, declared: Node, given: Mapping[str, str]) -> None:
         defaults = declared.mapping("'parameters'")
         for name in given:
@@ -46,7 +48,7 @@ class Parameters:
         self._characters = 0
 
     def filled(self, node: Node) -> Node:
-        """With the parameters in its values, and never in its keys."""
+        """Returns the node with the parameters filled into its values. Keys are left alone."""
         match node.value:
             case str(text):
                 value = _USE.sub(lambda use: self._meaning(use, node), text)
@@ -82,7 +84,7 @@ def _value(name: str, default: Node, given: Mapping[str, str]) -> str:
     if default.value is not None and "${" in default.text(name):
         default.refuse("A parameter's value is plain text, so it cannot use another parameter.")
     if default.value is None and not given.get(name):
-        # An empty one is most often a variable that the shell did not have.
+        # An empty value is refused too, since it usually comes from an unset shell variable.
         cause = "is empty" if name in given else "has no default"
         default.refuse(f"The parameter {quote(name)} {cause}. Give --set {name}=VALUE.")
     return given[name] if name in given else default.text(name)

@@ -1,4 +1,4 @@
-"""A job file as a list of commands that are ready to run."""
+"""Turns a job file into a list of commands that are ready to run."""
 
 import contextlib
 import re
@@ -31,27 +31,37 @@ _EXAMPLE = "- train: {data: digits, out: runs/digits}"
 
 @dataclass(frozen=True)
 class Step:
+    """One command of a job file, with its checked arguments."""
+
     name: str
     node: Node
-    context: click.Context  # with each value converted, and each default filled in
+    context: click.Context  # Its `params` are converted, and have their defaults filled in.
     beam_flags: Sequence[str]
 
     def run(self, as_json: bool) -> None:
+        """Runs the step's command."""
         self.context.params["as_json"] = as_json
         self.reach_remote_files()
         with self.context:
             self.context.command.invoke(self.context)
 
     def reach_remote_files(self) -> None:
-        """From here on, they are reached as this step's flags for Beam say."""
+        """Makes later reads and writes of remote files use this step's flags for Beam."""
         if self.beam_flags:
-            Runner(self.beam_flags)
+            Runner(self.beam_flags)  # Making a runner sets up the file systems.
 
 
 def read_job(
     path: str, given: Mapping[str, str], beam_flags: Sequence[str], parent: click.Context | None
 ) -> list[Step]:
-    """Checks all that can be checked without the data. `beam_flags` override the file's."""
+    """Reads a job file, and checks all that can be checked without the data.
+
+    Args:
+      path: The job file.
+      given: The values of its parameters, from `--set`.
+      beam_flags: Beam's flags from the command line, which override those in the file.
+      parent: The context of the `apply` command.
+    """
     root = read_yaml(path)
     sections = root.mapping("A job file")
     for key, node in sections.items():
@@ -67,13 +77,14 @@ def read_job(
     if len(steps.value) > _MOST_STEPS:
         steps.refuse(f"A job has at most {_MOST_STEPS:,} steps.")
     shared = beam.mapping("'beam'")
-    _beam_flags(shared, beam_flags, beam)
+    _beam_flags(shared, beam_flags, beam)  # Checked first, so that an error gets this line.
     found = [_step(node, shared, beam_flags, parent) for node in steps.value]
     _check_gates(found)
     return found
 
 
 def _check_gates(steps: Sequence[Step]) -> None:
+    """Checks the metrics' names in each `export` of a run that an earlier step trains."""
     trained = {}
     for step in steps:
         values = step.context.params
@@ -153,6 +164,7 @@ def _command_of(item: Node) -> tuple[str, Node]:
 
 
 def _beam_flags(entries: Mapping[str, Node], more: Sequence[str], place: Node) -> list[str]:
+    """Returns the flags of a `beam` section followed by `more`, after checking them all."""
     flags = []
     for key, node in entries.items():
         if not re.fullmatch(r"\w[\w-]*", key):
@@ -170,7 +182,11 @@ def _beam_flags(entries: Mapping[str, Node], more: Sequence[str], place: Node) -
 
 @contextlib.contextmanager
 def _located(entries: Mapping[str, Node], otherwise: Node) -> Iterator[None]:
-    """Gives an error the line of the first key that its message names, by its flag or its value."""
+    """Adds a line number to an `InputError`.
+
+    The line is that of the first key whose flag or value appears in the message. If none appears,
+    it is the line of `otherwise`.
+    """
     try:
         yield
     except InputError as error:

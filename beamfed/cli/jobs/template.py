@@ -1,10 +1,11 @@
-"""A job file as a Dataflow template, which is exactly one Beam job."""
+"""Writes a job file as a Dataflow template, which is exactly one Beam job."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from beamfed.cli import run, running, train
+from beamfed.cli import run, train
 from beamfed.cli.jobs.steps import Step
+from beamfed.cli.user_code import users_mistakes
 from beamfed.runners.importing import import_beam
 from beamfed.workflows.exporting import ExportSpec
 from beamfed.workflows.spec import RunSpec
@@ -17,6 +18,7 @@ _ONE_JOB = (
 
 
 def write_job_as_template(steps: Sequence[Step], location: str) -> None:
+    """Writes one Beam job with a `train` or `run` step and the `export` steps after it."""
     import_beam()
     from beamfed.workflows.templates import write_template
 
@@ -32,7 +34,7 @@ def write_job_as_template(steps: Sequence[Step], location: str) -> None:
         first.node.refuse(_ONE_JOB)
     first.reach_remote_files()
     spec = _SPEC_MAKERS[first.name](**given | {"detach": True})
-    with running.users_mistakes():
+    with users_mistakes():
         write_template(spec, exports, location)
 
 

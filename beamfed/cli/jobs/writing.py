@@ -1,4 +1,4 @@
-"""The job file that makes a run, from the spec in its manifest."""
+"""Writes the job file that repeats a run, from the spec in the run's manifest."""
 
 import json
 import logging
@@ -22,12 +22,13 @@ from beamfed.workflows.scores import TEXT_FILE_OPTIONS
 
 _Stored = Mapping[str, Any]
 _Step = tuple[str, dict[str, Any]]
-# They say where a run is computed, as Beam's flags do, and change no bit of it.
+# Like Beam's flags, these settings only say how a run is computed, and do not change its result.
 _LEFT_OUT = ("threads", "rounds_per_job", "retries", "detach")
 _log = logging.getLogger(__name__)
 
 
 def job_of(run: StoredRun) -> str:
+    """Returns the text of a job file that repeats the run, or says why there can be none."""
     if (spec := run.manifest.spec) is None:
         raise InputError(f"{run.path} is from release 1, which did not record its job.")
     try:
@@ -49,6 +50,8 @@ def job_of(run: StoredRun) -> str:
 
 
 def _check_all_is_named(spec: _Stored) -> None:
+    """Refuses a spec with data or code that it could only describe, and not name."""
+
     def described(value: Any, name: str) -> Iterator[tuple[str, str]]:
         if isinstance(value, dict) and "described" in value:
             yield name, value["described"]
@@ -72,7 +75,7 @@ def _steps(run: StoredRun, spec: dict[str, Any]) -> Iterator[_Step]:
     command, data, seed = spec.pop("command"), spec.pop("data"), spec["seed"]
     read = _data_keys(data)
     if read.pop("seed", Settings.seed) != seed and _is_seeded(data):
-        # One step has one seed, and here the clients were dealt with another.
+        # A step has only one seed, and this run's rows were dealt to clients with a different one.
         store = files.join(run.path, "data")
         yield "partition", _data_keys(data) | {"out": store}
         read = {"data": store}
@@ -111,7 +114,7 @@ def _is_seeded(data: _Stored) -> bool:
 
 
 def _listed(names: list[Any]) -> list[str]:
-    """For a flag that takes its items with commas between."""
+    """Returns the names as texts, and refuses any that a comma-separated flag cannot hold."""
     for name in map(str, names):
         if "," in name or name != name.strip():
             raise InputError(f"No flag can name {name!r}, for its comma or its outer spaces.")
@@ -119,17 +122,18 @@ def _listed(names: list[Any]) -> list[str]:
 
 
 def _with_clip(algorithm: _Stored, norm: float | None) -> _Stored:
-    """With the clip of `bf.Privacy` as the aggregator that it stands for."""
+    """Adds the `clip` of `bf.Privacy` to the algorithm, as the aggregator that it stands for."""
     if norm is None or "fields" not in algorithm:
         return algorithm
     stack = list(algorithm["fields"]["aggregators"])
     ends_in_sum = bool(stack) and stack[-1].get("part") == "secure_sum"
-    stack.insert(len(stack) - ends_in_sum, {"part": "clip", "fields": {"norm": norm}})
+    place = len(stack) - 1 if ends_in_sum else len(stack)  # A secure sum must stay last.
+    stack.insert(place, {"part": "clip", "fields": {"norm": norm}})
     return {**algorithm, "fields": {**algorithm["fields"], "aggregators": stack}}
 
 
 def _test_source(test: _Stored, data: _Stored, seed: int) -> str:
-    """`test` is one path, which is read with the options of the training data."""
+    """Returns the value for `--test`: one path, which is read with the training data's options."""
     first, *more = test["data"]
     if more:
         raise InputError("Its `test` is several paths. Partition them into one store.")
@@ -145,7 +149,7 @@ def _test_source(test: _Stored, data: _Stored, seed: int) -> str:
 
 
 def _as_keys(command: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Under the command's own names, and without the values that it takes by default."""
+    """Renames the settings to the command's keys, and leaves out those at their defaults."""
     parameters, keys = {p.name: p for p in command_named(command).params}, {}
     for name, value in given.items():
         if value is None or value in ([], ()):
@@ -165,6 +169,7 @@ def _written(value: Any) -> Any:
 
 
 def _doubts(run: StoredRun, spec: _Stored) -> Iterator[str]:
+    """Yields the reasons why the job would not give the same model again."""
     privacy = (spec.get("privacy") or {}).get("privacy")
     if privacy and not privacy.get("reproducible"):
         yield "This run is private. A second one has other noise, and spends the budget again."
