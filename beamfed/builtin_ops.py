@@ -1,4 +1,7 @@
-"""Importing this registers every built-in op, as a process must before it reads a saved plan."""
+"""Importing this module registers every built-in op.
+
+A saved plan holds only the names of its ops, so a process must import this before it reads a plan.
+"""
 
 from beamfed.analytics import columns, groups, tables
 from beamfed.backends import fusion, vectorized

@@ -1,4 +1,4 @@
-"""Backends turn a graph's `Function` into a callable from arrays to a list of arrays."""
+"""A backend compiles a graph's `Function` into a callable that takes and returns arrays."""
 
 import importlib
 from collections.abc import Callable, Collection
@@ -19,11 +19,14 @@ BACKENDS = {
 def compile_function(
     function: Function, backend: str = "numpy", donate: Collection[int] = ()
 ) -> Compiled:
-    """The callable is safe to share between threads, and fails with a `KernelError`.
+    """Returns a callable that computes the function, and returns the list of its results.
 
-    It never changes its arguments, except those numbered in `donate`: for each of those the caller
-    gives up a writable array, and gets one of its own back as the result of the same number. XLA
-    leaves that one on its device, so it serves only to be donated again or for `np.asarray`.
+    Threads may share the callable. If an op fails, it raises a `KernelError`.
+
+    The callable never changes its arguments, except those whose positions are in `donate`. For each
+    such position, the caller gives up a writable array, and owns the result at the same position.
+    XLA leaves that result on its device, so the caller may only donate it again or pass it to
+    `np.asarray`.
     """
     if backend not in BACKENDS:
         raise InputError(f"There is no backend '{backend}'.{suggest(backend, BACKENDS)}")

@@ -1,7 +1,8 @@
-"""Rewrites a client's function to compute many clients of one size in each array operation.
+"""Rewrites a client's function, so that each array operation computes several clients at once.
 
-A batched tensor has a new first axis, the clients. A batched sequence is a sequence of batched
-tensors. What is the same for all clients stays unbatched, and is computed once.
+The clients must have the same number of rows. A batched tensor has a new first axis, with one entry
+for each client. A batched sequence is a sequence of batched tensors. A value that is the same for
+all clients stays unbatched, and is computed once.
 """
 
 import functools
@@ -9,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from beamfed.backends.batching_rules import RULES, Lane, NotBatchableError, Rule, again, widen
+from beamfed.backends.batching_rules import RULES, Lane, NotBatchableError, Rule, apply_with, widen
 from beamfed.graph import ops, tracing
 from beamfed.graph.core import Operation, Value
 from beamfed.graph.definitions import OpDef
@@ -28,9 +29,17 @@ def batch_function(
     rules: Mapping[OpDef, Rule] = RULES,
     fixed: int | None = None,
 ) -> Function:
-    """The result takes the number of clients first, and all of its results are batched.
+    """Returns the batched version of a function, or raises `NotBatchableError`.
 
-    With `fixed`, it is for that many clients, and does not read the first argument.
+    The new function takes the number of clients as an extra first argument, and all of its results
+    are batched.
+
+    Args:
+        function: The function of one client.
+        batched: For each parameter, whether its value differs between clients.
+        rules: The batching rule of each op.
+        fixed: If given, the new function is for exactly this many clients, and ignores its first
+            argument.
     """
 
     def run(clients: Value, *arguments: Value) -> list[Value]:
@@ -66,11 +75,12 @@ class _Batcher:
     def _step(self, op: Operation, lanes: list[Lane]) -> list[Lane]:
         if op.definition is SCAN:
             return self._scan(op, lanes)
-        if op.definition is SCOPE_KEY:  # it has no input, and still differs between clients
-            (keys,) = again(op, batched=True)
+        # This op has no inputs, but its result differs between clients.
+        if op.definition is SCOPE_KEY:
+            (keys,) = apply_with(op, batched=True)
             return [Lane(keys if self._fixed is None else ops.reshape(keys, [self._fixed]), True)]
         if op.definition is FROZEN:
-            return [Lane(again(op)[0], False)]
+            return [Lane(apply_with(op)[0], False)]
         if op.definition.scoped or any(value.shape is None for value in (*op.inputs, *op.outputs)):
             raise NotBatchableError(op.type)
         if not any(lane.batched for lane in lanes):
@@ -80,6 +90,7 @@ class _Batcher:
         return self._rules[op.definition](self.clients, op, lanes)
 
     def _scan(self, op: Operation, lanes: list[Lane]) -> list[Lane]:
+        """Batches a loop. It traces the body again until no more of the carry becomes batched."""
         body: Function = op.attrs["body"]
         num_carry = op.attrs["num_carry"]
         flags = [lane.batched for lane in lanes]
@@ -107,4 +118,4 @@ class _Batcher:
             widen(self.clients, x) if wide else x.value
             for x, wide in zip(lanes, flags, strict=True)
         ]
-        return list(map(Lane, again(op, *operands, self.clients, body=batched_body), found))
+        return list(map(Lane, apply_with(op, *operands, self.clients, body=batched_body), found))

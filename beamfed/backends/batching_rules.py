@@ -1,4 +1,8 @@
-"""How each op computes many clients at once. An op with no rule here keeps clients apart."""
+"""The rules by which each op computes several clients at once.
+
+If a function applies an op that has no rule here to a client's own values, its clients are computed
+one by one.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -31,11 +35,14 @@ class NotBatchableError(Exception):
 
 
 class Lane(NamedTuple):
+    """A value, and whether it is batched. A batched value has the clients as its first axis."""
+
     value: Value
     batched: bool
 
 
-# From the number of clients, a node and its inputs, some of which are batched, to its results.
+# A rule takes the number of clients, a node, and the node's inputs, of which at least one is
+# batched. It returns the node's results.
 Rule = Callable[[Value, Operation, list[Lane]], list[Lane]]
 RULES: dict[OpDef, Rule] = {}
 
@@ -49,6 +56,7 @@ def _rule_for(*definitions: OpDef) -> Callable[[Rule], Rule]:
 
 
 def widen(clients: Value, lane: Lane) -> Value:
+    """Returns the lane's value with a clients' axis, by broadcasting it if it is not batched."""
     if lane.batched:
         return lane.value
     if not isinstance(tracing.type_of(lane.value), TensorType):
@@ -60,12 +68,13 @@ def _batched(values: Sequence[Value]) -> list[Lane]:
     return [Lane(value, True) for value in values]
 
 
-def again(op: Operation, *inputs: Value, **changed: Any) -> list[Value]:
+def apply_with(op: Operation, *inputs: Value, **changed: Any) -> list[Value]:
+    """Applies a node's op to other inputs, with some of its attributes changed."""
     return apply(op.definition, inputs, {**op.attrs, **changed}, op.location)
 
 
 def _aligned(lane: Lane, rank: int) -> Value:
-    """Gives a batched value the rank that the op broadcasts it to, behind the clients' axis."""
+    """Inserts axes after the clients' axis, until each client's value has the rank `rank`."""
     if not lane.batched:
         return lane.value
     return shapes.expand_dims(lane.value, tuple(range(1, rank + 2 - lane.value.ndim)))
@@ -81,7 +90,7 @@ def _prefixed(first: Any) -> Callable[[Any], Any]:
     return lambda rest: (first, *rest)
 
 
-# Ops that batch by changing an attribute, once all of their tensors are batched.
+# These ops are batched by batching all of their inputs, and changing the attributes listed here.
 _NEW_ATTRS: dict[OpDef, dict[str, Callable[[Any], Any]]] = {
     reductions.ARGMAX: {"dimension": _next_axis},
     reductions.ARGMIN: {"dimension": _next_axis},
@@ -107,7 +116,7 @@ _NEW_ATTRS: dict[OpDef, dict[str, Callable[[Any], Any]]] = {
 @_rule_for(*_NEW_ATTRS)
 def _with_new_attrs(clients: Value, op: Operation, lanes: list[Lane]) -> list[Lane]:
     changed = {name: new(op.attrs[name]) for name, new in _NEW_ATTRS[op.definition].items()}
-    return _batched(again(op, *(widen(clients, lane) for lane in lanes), **changed))
+    return _batched(apply_with(op, *(widen(clients, lane) for lane in lanes), **changed))
 
 
 @_rule_for(*elementwise.DEFINITIONS, loops.IDENTITY, random.FOLD_IN, linear.MATMUL)
@@ -133,11 +142,11 @@ def _size(clients: Value, op: Operation, lanes: list[Lane]) -> list[Lane]:
 def _reduction(clients: Value, op: Operation, lanes: list[Lane]) -> list[Lane]:
     x, axes = lanes[0].value, op.attrs["reduction_indices"]
     moved = tuple(range(1, x.ndim)) if axes is None else _next_axis(axes)
-    return _batched(again(op, x, reduction_indices=moved))
+    return _batched(apply_with(op, x, reduction_indices=moved))
 
 
 def _shared(op: Operation, lanes: Sequence[Lane]) -> list[Value]:
-    """The values of inputs that must be the same for all clients, such as sizes."""
+    """Returns the values of inputs that must be the same for all clients, such as sizes."""
     if any(lane.batched for lane in lanes):
         raise NotBatchableError(op.type)
     return [lane.value for lane in lanes]
@@ -146,10 +155,10 @@ def _shared(op: Operation, lanes: Sequence[Lane]) -> list[Value]:
 def _shaped(
     clients: Value, op: Operation, x: Value, sizes: list[Value], shape: Dims, **changed: Any
 ) -> list[Lane]:
-    """For an op that is told its result's shape, which gains the clients' axis."""
+    """Batches an op that has a `shape` attribute, by putting the clients' axis in front of it."""
     if not isinstance(clients, Output):
-        return _batched(again(op, x, *sizes, shape=(int(clients), *shape), **changed))
-    return _batched(again(op, x, clients, *sizes, shape=(None, *shape), **changed))
+        return _batched(apply_with(op, x, *sizes, shape=(int(clients), *shape), **changed))
+    return _batched(apply_with(op, x, clients, *sizes, shape=(None, *shape), **changed))
 
 
 @_rule_for(random.BITS)
@@ -159,7 +168,8 @@ def _random_bits(clients: Value, op: Operation, lanes: list[Lane]) -> list[Lane]
 
 @_rule_for(shapes.RESHAPE)
 def _reshape(clients: Value, op: Operation, lanes: list[Lane]) -> list[Lane]:
-    # Keeps the dimensions that the unbatched reshape knew.
+    # Replace a -1 with its length if the unbatched node knew it, so that the result's type keeps
+    # it.
     known = zip(op.attrs["shape"], op.outputs[0].shape or (), strict=True)
     shape = tuple(found if d == -1 and found is not None else d for d, found in known)
     return _shaped(clients, op, lanes[0].value, _shared(op, lanes[1:]), shape)
@@ -188,7 +198,7 @@ def _unslice(clients: Value, op: Operation, lanes: list[Lane]) -> list[Lane]:
 @_rule_for(joining.PAD)
 def _pad(clients: Value, op: Operation, lanes: list[Lane]) -> list[Lane]:
     paddings = ((0, 0), *op.attrs["paddings"])
-    return _batched(again(op, lanes[0].value, *_shared(op, lanes[1:]), paddings=paddings))
+    return _batched(apply_with(op, lanes[0].value, *_shared(op, lanes[1:]), paddings=paddings))
 
 
 @_rule_for(indexing.GATHER)
@@ -215,9 +225,9 @@ def _scatter_add(clients: Value, op: Operation, lanes: list[Lane]) -> list[Lane]
 
 
 def _flattened(clients: Value, x: Value, indices: Value) -> tuple[Value, Value]:
-    """All clients' rows in one array, and each client's indices moved to its own rows there."""
+    """Joins all clients' rows into one array, and offsets each client's indices to match."""
     _, length, *rest = ops.shape(x)
-    within = ops.take(ops.arange(length), indices, 0)  # checks the range
+    within = ops.take(ops.arange(length), indices, 0)  # the lookup checks the indices' range
     starts = _aligned(Lane(ops.arange(clients) * length, True), indices.ndim - 1)
     return ops.reshape(x, (clients * length, *rest)), within + starts
 
@@ -230,12 +240,12 @@ def _unstack(clients: Value, op: Operation, lanes: list[Lane]) -> list[Lane]:
 @_rule_for(loops.ZIP)
 def _zip(clients: Value, op: Operation, lanes: list[Lane]) -> list[Lane]:
     sequences = (widen(clients, lane) for lane in lanes)
-    return _batched(again(op, *sequences, element=lanes[0].value.type.element))
+    return _batched(apply_with(op, *sequences, element=lanes[0].value.type.element))
 
 
 @_rule_for(loops.STACK)
 def _stack(clients: Value, op: Operation, lanes: list[Lane]) -> list[Lane]:
     sequence = lanes[0].value
     moved = ops.moveaxis(loops.STACK(sequence, element=sequence.type.element), 0, 1)
-    # A stack of no elements does not know the number of clients.
+    # Restore the number of clients, which the stack of an empty sequence has lost.
     return _batched([ops.reshape(moved, (clients, *ops.shape(moved)[1:]))])

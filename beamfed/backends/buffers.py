@@ -1,4 +1,4 @@
-"""Which buffers a function may overwrite: those that it made itself and will not read again."""
+"""Tracks which buffers a function may overwrite: those that it owns and will not read again."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -10,18 +10,18 @@ from beamfed.graph.types import TensorType
 
 
 class Buffers:
-    """Follows a function node by node: ask `can_take`, then call `record`."""
+    """Follows a function node by node. For each node, call `can_take` and then `record`."""
 
     def __init__(self, function: Function, donated: Collection[int]) -> None:
         self.last_use = last_uses(function)
         # For each value that owns its buffer, the values that may be views of it.
         self._views: dict[Output, set[Output]] = {function.parameters[i]: set() for i in donated}
-        # For each value, the owners whose buffers it may be in.
+        # For each value, the owners of the buffers that it may be a view of.
         self._owners: dict[Output, set[Output]] = {value: {value} for value in self._views}
         self._results = Counter(function.results)
 
     def can_take(self, op: Operation, step: int, position: int) -> bool:
-        """Whether this input's buffer is free once the node has read it."""
+        """Returns whether the node may overwrite the buffer of its input at `position`."""
         value = op.inputs[position]
         if value not in self._views or not isinstance(value.type, TensorType) or not value.shape:
             return False
@@ -30,7 +30,7 @@ class Buffers:
         return sharing.isdisjoint(others) and all(self.last_use[v] <= step for v in sharing)
 
     def record(self, op: Operation, owners: Iterable[Output]) -> None:
-        """Notes that some outputs have buffers of their own. The rest may be views of any input."""
+        """Notes which outputs own their buffers. The others may be views of any input."""
         new = set(owners)
         if shared := set(op.outputs) - new:
             viewed = {owner for value in op.inputs for owner in self._owners.get(value, ())}
@@ -41,7 +41,7 @@ class Buffers:
             self._views[value], self._owners[value] = set(), {value}
 
     def is_sole_result(self, function: Function, number: int) -> bool:
-        """Whether nothing else that outlives the call shares this result's buffer."""
+        """Returns whether a result owns its buffer, and shares it with no other result."""
         value = function.results[number]
         return (
             value in self._views

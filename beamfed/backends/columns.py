@@ -1,4 +1,8 @@
-"""Joins a wide table's columns before a function is called, so that no pass need copy them all."""
+"""Joins a wide table's columns before a function is called.
+
+The function then has few parameters, so the passes that rewrite it need not copy a parameter for
+every column.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +13,10 @@ from beamfed.graph.ops.loops import ZIP, zip_sequences
 
 
 class Narrowed(NamedTuple):
-    """`function(*join(columns), *rest)` is what the wide function gives for `(*columns, *rest)`.
+    """A function with fewer parameters, and the `join` that makes its arguments from the columns.
 
-    `join` serves for a batch of clients too.
+    `function(*join(columns), *rest)` gives the same results as the original function does for
+    `(*columns, *rest)`. `join` also works on a batch of clients.
     """
 
     function: Function
@@ -19,7 +24,7 @@ class Narrowed(NamedTuple):
 
 
 def narrowed(wide: Function, columns: int) -> Narrowed:
-    """Takes off the nodes that zip some of the first `columns` parameters."""
+    """Moves the nodes that zip any of the first `columns` parameters out of the function."""
     places = {value: at for at, value in enumerate(wide.parameters[:columns])}
     zips = {
         op: [places[value] for value in op.inputs]

@@ -1,10 +1,12 @@
-"""Keeps a client's changes to a matrix as two thin factors, so that all clients share the matrix.
+"""Keeps a client's change to a matrix as two thin factors, so that all clients share the matrix.
 
-Under plain SGD a dense layer's weight is `W + Aᵀ G`, where A stacks the layer's inputs so far and G
-its scaled output gradients. So `x @ weight` is `x @ W + (x @ Aᵀ) @ G`, no client copies or
-rewrites W, and the sum of many clients' updates is one product. The pass knows nothing of models
-or optimizers. It follows these forms through the graph, and multiplies one out wherever some node
-needs the whole matrix.
+Under plain SGD, a dense layer's weight is `W + Aᵀ G`. W is the server's matrix, A stacks the
+layer's inputs so far, and G stacks the scaled gradients of its outputs. So `x @ weight` is
+`x @ W + (x @ Aᵀ) @ G`. No client needs to copy or rewrite W, and the sum of many clients' updates
+is one product.
+
+The pass knows nothing about models or optimizers. It follows matrices in this factored, or "thin",
+form through the graph, and multiplies the factors out wherever a node needs the whole matrix.
 """
 
 from collections import defaultdict
@@ -26,14 +28,17 @@ Shape = tuple[int, int]
 _ADD, _SUB, _MUL, _SQUARE, _IS_FINITE = (
     elementwise.OP_OF[f] for f in (ops.add, ops.subtract, ops.multiply, ops.square, ops.isfinite)
 )
-_LEAST_SIZE = 4096  # a smaller matrix gains less than the further nodes cost
+# A matrix with fewer elements than this saves less time than the extra nodes cost.
+_LEAST_SIZE = 4096
 
 
 class Factored(NamedTuple):
-    """The function gives its old results, then three for each of `products`, then a row count.
+    """A rewritten function, and the positions of the results that it leaves in factored form.
 
-    The old result at each of `products` is a placeholder. Its three are `left`, `right` and `kept`:
-    it is `leftᵀ right`, or zero unless `kept`. The count is of the longest factor's rows.
+    The function returns the original results, then three values for each position in `products`,
+    and then the number of rows in the longest factor. The original result at such a position is
+    only a placeholder. The three values are `left`, `right` and `kept`, and the true result is
+    `leftᵀ right` if `kept` is true, and zero otherwise.
     """
 
     function: Function
@@ -41,20 +46,24 @@ class Factored(NamedTuple):
 
 
 def most_rows(shape: Shape) -> int:
-    """Up to so many rows in its factors, a matrix is quicker to use in that form."""
+    """Returns the most rows that the factors can have and still be quicker than the matrix."""
     return 3 * shape[0] * shape[1] // (2 * sum(shape))
 
 
 def looped_matrices(function: Function) -> set[Shape]:
-    """The shapes of the large matrices that its loops carry."""
+    """Returns the shapes of the large matrices that the function's loops carry."""
     carried = (v for op in function.operations if op.definition is SCAN for v in op.outputs)
-    return {shape for value in carried if (shape := _matrix(value))}
+    return {shape for value in carried if (shape := _large_matrix_shape(value))}
 
 
 def factored(
     function: Function, wanted: Collection[Shape], summed: Collection[int]
 ) -> Factored | None:
-    """None if no loop can keep a matrix of these shapes so. Only `summed` results stay products."""
+    """Rewrites a function so that its loops carry matrices of the `wanted` shapes as factors.
+
+    It returns None if no loop can do that. Only the results at the positions in `summed` may be
+    left in factored form.
+    """
     products: list[int] = []
     rewriter = _Rewriter(function, wanted)
 
@@ -71,7 +80,7 @@ def factored(
 
 @dataclass(frozen=True, eq=False)
 class _Changed:
-    """`base + leftᵀ right`"""
+    """The matrix `base + leftᵀ right`."""
 
     base: Value
     left: Value
@@ -80,7 +89,7 @@ class _Changed:
 
 @dataclass(frozen=True, eq=False)
 class _Product:
-    """`scale * leftᵀ right`, or zero unless `kept`."""
+    """The matrix `scale * leftᵀ right` if `kept` is true or absent, and otherwise zero."""
 
     left: Value
     right: Value
@@ -89,7 +98,8 @@ class _Product:
 
     def times(self, factor: Value) -> "_Product":
         scale = factor if self.scale is None else self.scale * factor
-        # Zero times infinity is NaN, so a zeroed matrix must show a factor that is not finite.
+        # Zero times infinity is NaN, so a matrix stops counting as zero if the factor is not
+        # finite.
         kept = self.kept if self.kept is None else self.kept | ~ops.isfinite(factor)
         return replace(self, scale=scale, kept=kept)
 
@@ -106,6 +116,8 @@ class _Product:
 
 @dataclass(frozen=True, eq=False)
 class _Squares:
+    """The square of each element of a `_Product`."""
+
     of: _Product
 
 
@@ -115,13 +127,15 @@ class _Rewriter:
         self._tests = _tests_of_finiteness(function)
         self._found: dict[Output, Any] = {}
         self._multiplied: dict[tuple[int, int], tuple[Value, _Product]] = {}
-        self.needed_whole: list[Value] = []  # the bases of those that were multiplied out
+        # The base of each `_Changed` matrix that had to be multiplied out.
+        self.needed_whole: list[Value] = []
         self.row_counts: list[Value] = []
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         return self._function.interpret(arguments, self._step)
 
     def whole(self, x: Any) -> Value:
+        """Returns `x` as an ordinary tensor, multiplying it out if it is in factored form."""
         if isinstance(x, _Changed):
             self.needed_whole.append(x.base)
             return x.base + MATMUL(x.left, x.right, transpose_a=True)
@@ -130,7 +144,11 @@ class _Rewriter:
         return ops.square(self.whole(x.of)) if isinstance(x, _Squares) else x
 
     def stays_thin(self, x: Any) -> bool:
-        """A clip measures a matrix as it was rounded, and only that matrix is within the clip."""
+        """Returns whether `x` is a product that no node has needed to multiply out.
+
+        Clipping multiplies a product out to measure its norm. Only that matrix, with its rounding,
+        is known to be within the bound, so it must also be the one that is summed.
+        """
         return isinstance(x, _Product) and (id(x.left), id(x.right)) not in self._multiplied
 
     def _unscaled(self, x: _Product) -> Value:
@@ -145,15 +163,16 @@ class _Rewriter:
         tested = self._found.get(self._tests.get(op))  # type: ignore[arg-type]
         if isinstance(tested, _Product):
             if op.definition is not MATMUL:
-                return [tested]  # only the product at the end of the test needs a value
+                # Of the nodes in the test, only the final product needs a real value.
+                return [tested]
             return [ops.reshape(_bound_of_squares(tested), (1, 1))]
         if (found := self._kept_thin(op, inputs)) is not None:
             return [found]
         return copy_node(op, list(map(self.whole, inputs)))
 
     def _kept_thin(self, op: Operation, inputs: list[Any]) -> Any:
-        """The node's result without a whole matrix, or None if it has no such form."""
-        kind, is_plain = op.definition, [not isinstance(x, _LAZY) for x in inputs]
+        """Returns the node's result computed from factors, or None if it needs a whole matrix."""
+        kind, is_plain = op.definition, [not isinstance(x, _FACTORED_FORMS) for x in inputs]
         if kind is MATMUL and is_plain[0] and all(v.ndim == 2 for v in op.inputs):
             return self._product(op, *inputs)
         match inputs:
@@ -184,13 +203,17 @@ class _Rewriter:
             first, second = (y.right, y.left) if transposed[1] else (y.left, y.right)
             change = MATMUL(x, first, transpose_b=True) @ second
             return MATMUL(x, y.base, transpose_b=transposed[1]) + change
-        is_gradient = transposed == (True, False) and not isinstance(y, _LAZY)
-        return _Product(x, y) if is_gradient and _matrix(op.outputs[0]) in self._wanted else None
+        is_gradient = transposed == (True, False) and not isinstance(y, _FACTORED_FORMS)
+        return (
+            _Product(x, y)
+            if is_gradient and _large_matrix_shape(op.outputs[0]) in self._wanted
+            else None
+        )
 
     def _scan(self, op: Operation, inputs: list[Any]) -> list[Any]:
-        """Tries each large matrix that the loop carries, and gives up those it needs whole."""
+        """Rewrites a loop to carry factors, for each large matrix that it never needs whole."""
         carried = op.outputs[: op.attrs["num_carry"]]
-        thin = [i for i, value in enumerate(carried) if _matrix(value) in self._wanted]
+        thin = [i for i, value in enumerate(carried) if _large_matrix_shape(value) in self._wanted]
         while thin:
             body, failed = self._body(op, thin)
             if not failed:
@@ -199,7 +222,12 @@ class _Rewriter:
         return copy_node(op, list(map(self.whole, inputs)))
 
     def _body(self, op: Operation, thin: list[int]) -> tuple[Function, set[int]]:
-        """It takes the right factors, the carry with the left ones in it, the rest, the bases."""
+        """Returns a loop's body for factored matrices, and the positions where that failed.
+
+        `thin` lists the positions in the carry to factor. The new body takes the right factors,
+        then the carry with the left factors at those positions, then the other operands, and then
+        the bases.
+        """
         body: Function = op.attrs["body"]
         inner, failed, count = _Rewriter(body, self._wanted), set[int](), len(thin)
 
@@ -211,12 +239,12 @@ class _Rewriter:
             results = inner.run(given)
             new = {i: results[i] for i in thin if getattr(results[i], "base", None) is bases[i]}
             old = [new[i].left if i in new else inner.whole(x) for i, x in enumerate(results)]
-            spoilt = (i for i in thin if any(bases[i] is base for base in inner.needed_whole))
-            failed.update(spoilt, set(thin) - new.keys())
+            multiplied = (i for i in thin if any(bases[i] is base for base in inner.needed_whole))
+            failed.update(multiplied, set(thin) - new.keys())
             return [*(x.right for x in new.values()), *old]
 
         types = list(body.parameter_types)
-        matrices = [TensorType(np.float32, _matrix(op.outputs[i])) for i in thin]
+        matrices = [TensorType(np.float32, _large_matrix_shape(op.outputs[i])) for i in thin]
         for i, matrix in zip(thin, matrices, strict=True):
             types[i] = TensorType(np.float32, (None, matrix.dims[0]))
         rights = [TensorType(np.float32, (None, matrix.dims[1])) for matrix in matrices]
@@ -243,10 +271,10 @@ class _Rewriter:
         return _Changed(base, *(np.zeros((0, side), np.float32) for side in base.shape))
 
 
-_LAZY = (_Changed, _Product, _Squares)
+_FACTORED_FORMS = (_Changed, _Product, _Squares)
 
 
-def _matrix(value: Output) -> Shape | None:
+def _large_matrix_shape(value: Output) -> Shape | None:
     kind = value.type
     if (
         isinstance(kind, TensorType)
@@ -264,13 +292,19 @@ def _is_zero(value: Output) -> bool:
 
 
 def _bound_of_squares(x: _Product) -> Value:
-    """No less than the sum of the matrix's squares, and finite unless a factor is vast."""
+    """Returns an upper bound on the sum of the matrix's squares, without multiplying it out.
+
+    The bound is finite whenever the sum is, unless a factor is extremely large.
+    """
     left, right = (ops.ravel(factor) for factor in (x.left, x.right))
     return x.zeroed(x.scaled(x.scaled((left @ left) * (right @ right))))
 
 
 def _tests_of_finiteness(function: Function) -> dict[Operation, Output]:
-    """The nodes of each `x.ravel() @ x.ravel()` that serves only to see if it is finite, and x."""
+    """Finds each `x.ravel() @ x.ravel()` whose result is used only to test that `x` is finite.
+
+    It returns a dict that maps each node of such an expression to its `x`.
+    """
     readers: dict[Output, list[Operation | None]] = defaultdict(list)
     for op in function.operations:
         for value in op.inputs:

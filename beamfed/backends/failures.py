@@ -1,4 +1,4 @@
-"""The error of an op that fails as it runs, alike on every backend."""
+"""The errors that every backend raises when an op fails at run time."""
 
 from beamfed.errors import InputError
 from beamfed.graph.core import Operation
@@ -9,11 +9,14 @@ class KernelError(ValueError):
 
 
 class RefusedError(KernelError, InputError):
-    """An op found that the user's data is past a limit."""
+    """An op found that the user's data exceeds a limit."""
 
 
 def kernel_error(op: Operation, error: Exception) -> KernelError:
-    """Names the op, the innermost in a loop, and the user's line that made it."""
+    """Wraps an error so that it names the op, and the user's line that created the node.
+
+    An error that is wrapped already is left alone, so an error in a loop names the innermost op.
+    """
     if isinstance(error, KernelError):
         return error
     where = f" at {op.location}" if op.location else ""

@@ -1,4 +1,4 @@
-"""Folds a scaled matrix product into the sum that takes it: `w - rate * (x.T @ g)` is one call."""
+"""Fuses a scaled matrix product with its sum, so that `w - rate * (x.T @ g)` is one call."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +10,7 @@ from beamfed.graph import blas
 from beamfed.graph.core import Operation, Output, Value, apply
 from beamfed.graph.definitions import OpDef
 from beamfed.graph.function import Function, copy_node
-from beamfed.graph.ops import (
-    elementwise,
-    linear,
-)
+from beamfed.graph.ops import elementwise, linear
 from beamfed.graph.registry import register_op
 from beamfed.graph.tracing import trace_flat
 from beamfed.graph.types import TensorType
@@ -22,7 +19,8 @@ from beamfed.records.tensors import Array
 _ADD, _SUB, _MUL = (
     elementwise.OP_OF[f] for f in (elementwise.add, elementwise.subtract, elementwise.multiply)
 )
-_LEAST_SIZE = 4096  # a smaller product gains less than the call costs
+# A product with fewer elements than this saves less time than the fused call costs.
+_LEAST_SIZE = 4096
 
 
 def _sum_type(
@@ -70,7 +68,7 @@ def fuse_products(function: Function) -> Function:
         )
 
     def factors(op: Operation) -> tuple[Output, Output] | None:
-        """The scale and the product, if the node adds or subtracts such a term."""
+        """Returns the scale and the product, if the node adds or subtracts a scaled product."""
         if op.definition not in (_ADD, _SUB) or not made_by(op.inputs[1], _MUL):
             return None
         base, term = op.inputs

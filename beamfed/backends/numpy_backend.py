@@ -1,6 +1,7 @@
-"""The default backend: a function becomes straight-line Python that calls the NumPy kernels.
+"""The default backend, which turns a function into straight-line Python that calls the kernels.
 
-The generated source holds only numbered names. No name or text from a graph enters it.
+The generated source holds only numbered names. No name or text from a graph enters it, so a saved
+graph cannot inject code.
 """
 
 import functools
@@ -16,9 +17,7 @@ from beamfed.backends.fusion import fuse_products
 from beamfed.backends.passes import simplify
 from beamfed.graph.core import CONST, Operation, Output
 from beamfed.graph.function import Function, holds_text
-from beamfed.graph.ops import (
-    shapes,
-)
+from beamfed.graph.ops import shapes
 from beamfed.graph.ops.loops import SCAN
 
 
@@ -26,7 +25,7 @@ def compile_function(function: Function, donate: Collection[int] = ()) -> Compil
     program = _Program(fuse_products(simplify(function)), donate)
 
     def run(*arguments: Any) -> list[Any]:
-        # Overflow is a value here, as on any accelerator: the algorithms test for it.
+        # Overflow silently gives inf or NaN, as on an accelerator. The algorithms test for those.
         with np.errstate(all="ignore"):
             return program(*arguments)
 
@@ -65,7 +64,7 @@ class _Program:
             self._names[op.outputs[0]] = self._bind(op.attrs["value"])
             return
         if op.definition.kernel is None:
-            raise ValueError(f"{op} has no value: feed it.")
+            raise ValueError(f"{op} has no value. Give it one in the feeds.")
         arguments = [self._names[value] for value in op.inputs]
         owners = op.outputs if op.definition.memory == "new" else ()
         attrs = dict(op.attrs)
@@ -95,12 +94,13 @@ class _Program:
                 self._lines.append(f" del {self._names[value]}")
 
     def _spare_buffer(self, op: Operation, step: int) -> str | None:
-        """An expression for an input's buffer that can hold the node's result."""
+        """Returns source code for an input's buffer that can hold the node's result, or None."""
         for position in op.definition.reuses:
             value = op.inputs[position]
             if value.type == op.outputs[0].type and self._take(op, step, position):
                 name = self._names[value]
-                # An unknown dimension may turn out to be 1, and be broadcast.
+                # An unknown dimension may turn out to be 1. The input may then be broadcast, and be
+                # too small to hold the result.
                 return (
                     f"None if 1 in {name}.shape else {name}"
                     if None in (value.shape or ())
@@ -121,7 +121,7 @@ class _Program:
 
 
 def _loop_body(body: Function, num_carry: int) -> tuple[_Program, list[int]]:
-    """The compiled body, and the parts of the carry that it updates in place."""
+    """Returns the compiled body, and the positions in the carry that it updates in place."""
     body = fuse_products(body)
     carried = list(range(num_carry))
     while True:

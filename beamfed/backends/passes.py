@@ -10,22 +10,20 @@ import numpy as np
 
 from beamfed.graph.core import Operation, Output, Value
 from beamfed.graph.function import Function, copy_node
-from beamfed.graph.ops import (
-    elementwise,
-    loops,
-)
+from beamfed.graph.ops import elementwise, loops
 from beamfed.graph.ops.loops import SCAN
 from beamfed.graph.tracing import trace_flat
 
-# Functions that another pass would not change. Hashing a function is slow, so they are kept by id.
+# The functions that are already as simple as `simplify` can make them. They are keyed by id,
+# because hashing a function is slow.
 _SIMPLE: weakref.WeakValueDictionary[int, Function] = weakref.WeakValueDictionary()
 
 
 def simplify(function: Function) -> Function:
-    """Merges equal nodes, and drops all that the results do not need, inside loops too."""
+    """Merges equal nodes, and drops the nodes that the results do not need, inside loops too."""
     while _SIMPLE.get(id(function)) is not function:
         simpler = _simplify_once(function)
-        # Only a loop that has lost an input or an output can leave more to drop.
+        # Another pass can drop more only if this pass removed an input or an output of a loop.
         if _loop_widths(simpler) >= _loop_widths(function):
             _SIMPLE[id(simpler)] = simpler
         function = simpler
@@ -41,7 +39,10 @@ def count_uses(function: Function) -> Counter[Output]:
 
 
 def last_uses(function: Function) -> dict[Output, float]:
-    """For each value, the number of the last node that makes or reads it. Results never end."""
+    """Returns, for each value, the position of the last node that produces or reads it.
+
+    A result of the function gets infinity, because it outlives all of the nodes.
+    """
     found: dict[Output, float] = {}
     for step, op in enumerate(function.operations):
         found.update(dict.fromkeys([*op.outputs, *op.inputs], step))
@@ -57,15 +58,17 @@ def _simplify_once(function: Function) -> Function:
             return inputs
         if op.definition is SCAN:
             return _pruned_scan(op, inputs, [value in uses for value in op.outputs])
-        key = (op.type, *map(_identity, inputs), *map(_identity, op.attrs.values()))
+        key = (op.type, *map(_merge_key, inputs), *map(_merge_key, op.attrs.values()))
         if key not in seen:
-            seen[key] = copy_node(op, inputs), inputs  # the inputs are kept so that ids stay unique
+            # Keep the inputs alive, so that no other array can reuse an id that is in a key.
+            seen[key] = copy_node(op, inputs), inputs
         return seen[key][0]
 
     return trace_flat(lambda *args: function.interpret(args, step), function.parameter_types)
 
 
-def _identity(value: Any) -> Hashable:
+def _merge_key(value: Any) -> Hashable:
+    """Returns a key that is equal for two inputs or attributes only if they are the same."""
     if isinstance(value, Output):
         return value.handle
     if isinstance(value, np.ndarray):
@@ -75,6 +78,7 @@ def _identity(value: Any) -> Hashable:
 
 
 def _pruned_scan(op: Operation, inputs: list[Value], used: list[bool]) -> list[Value]:
+    """Copies a loop without its unused outputs, and without the operands that only they need."""
     body: Function = op.attrs["body"]
     num_carry, num_xs = op.attrs["num_carry"], op.attrs["num_xs"]
     kept = {i for i, is_used in enumerate(used) if is_used}
@@ -86,7 +90,7 @@ def _pruned_scan(op: Operation, inputs: list[Value], used: list[bool]) -> list[V
         if carried <= kept:
             break
         kept |= carried
-    # One sequence stays even if it is not read, for the number of steps.
+    # Keep one sequence even if the body reads none, because it sets the number of steps.
     columns = {i for i in read if num_carry <= i < num_carry + num_xs} or {num_carry}
     operands = sorted(carried | columns | read)
     attrs = {

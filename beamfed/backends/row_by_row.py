@@ -1,8 +1,9 @@
-"""Computes a model so that no row's bits depend on the rows around it.
+"""Computes a model so that a row's result does not depend, even in its last bit, on other rows.
 
-BLAS rounds a row differently by the size of its matrix, and on some CPUs by its place there. So
-the model is run on one row at a time. For a small model, many such runs share each array
-operation: a fixed number of them, with a matrix product of its own for each.
+BLAS rounds a row differently depending on the size of the matrix, and on some CPUs on the row's
+position in it. So the model is applied to one row at a time. For a small model, a fixed number of
+rows share each array operation, as batched clients do, but each row still gets its own matrix
+product.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -21,23 +22,27 @@ from beamfed.graph.types import tensor_within
 from beamfed.records.tensors import Array
 
 _MOST_ROWS = 64
-_WEIGHTS_TIMES_ROWS = 2**24  # past this, the products take so long that sharing gains nothing
+# Above this, the products take so long that sharing array operations between rows gains nothing.
+_WEIGHTS_TIMES_ROWS = 2**24
 
 Map = Callable[[Callable[[int], Any], Iterable[int]], Iterable[Any]]
 
 
 class RowByRow:
-    """`function` takes batches and gives one. Its weights are constants."""
+    """Applies `function`, which takes batches of rows and returns one batch, to each row.
+
+    The model's weights must be constants of the function.
+    """
 
     def __init__(self, function: Function) -> None:
         constants = (op.attrs["value"] for op in function.walk() if op.definition is CONST)
         self.rows = min(_MOST_ROWS, _WEIGHTS_TIMES_ROWS // (sum(map(np.size, constants)) + 1))
-        shared = _shared(function) if self.rows > 1 else None
+        shared = _batched_over_rows(function) if self.rows > 1 else None
         self.rows = 1 if shared is None else self.rows
         self._function = compile_function(shared or function)
 
     def __call__(self, inputs: Sequence[Array], map_over: Map = map) -> Array:
-        """`map_over` may spread the rows of a large model over threads."""
+        """Returns the rows' results. `map_over` may spread a large model's rows over threads."""
 
         def alone(at: int) -> Array:
             return np.atleast_1d(self._function(*(x[at : at + 1] for x in inputs))[0])
@@ -54,8 +59,8 @@ class RowByRow:
         )
 
 
-def _shared(function: Function) -> Function | None:
-    """The function of a stack of batches of one row, if each of its ops has a rule for that."""
+def _batched_over_rows(function: Function) -> Function | None:
+    """Returns the function batched over one-row batches, or None if it cannot be batched."""
     types = list(map(tensor_within, function.parameter_types))
     if not all(t.shape and t.shape[0] in (None, 1) for t in types):
         return None
@@ -67,7 +72,11 @@ def _shared(function: Function) -> Function | None:
 
 
 def _separate_products(rows: Value, op: Operation, lanes: list[Lane]) -> list[Lane]:
-    """A plain matrix on the right would make the kernel join the stack into one product."""
+    """The batching rule for `MatMul` that keeps a separate product for each row.
+
+    It makes both operands stacks, because the kernel joins a stack into one tall product if the
+    right operand is a plain matrix.
+    """
     rank = len(op.outputs[0].shape or ())
     operands = [lane.value if lane.batched else ops.expand_dims(lane.value, 0) for lane in lanes]
     stacks = [ops.expand_dims(x, tuple(range(1, rank + 2 - x.ndim))) for x in operands]

@@ -13,7 +13,12 @@ from beamfed.records.tensors import Array
 
 
 class Session:
-    """Each choice of fetches and feeds is compiled once. Any output may be fed."""
+    """Runs parts of a hand-built graph. It compiles each choice of fetches and feeds once.
+
+    Args:
+        graph: The graph to run, which must still be open when `run` is called.
+        backend: "numpy" or "xla".
+    """
 
     def __init__(self, graph: Graph, backend: str = "numpy") -> None:
         self._graph, self._backend = graph, backend
@@ -22,7 +27,13 @@ class Session:
     def run(
         self, fetches: Output | Sequence[Output], feeds: Mapping[Output, Any] | None = None
     ) -> Any:
-        """The value of one output, or a list of the values of several."""
+        """Computes one output and returns its value, or computes several and returns a list.
+
+        Args:
+            fetches: An output of the graph, or a list of outputs.
+            feeds: A dict from outputs to the values that they should take. Any output may be fed,
+                and each `Placeholder` that the fetches depend on must be.
+        """
         check_open(self._graph)
         wanted = tuple(map(self._own, [fetches] if isinstance(fetches, Output) else fetches))
         fed = {self._own(output): _fitted(output, value) for output, value in (feeds or {}).items()}
@@ -34,7 +45,8 @@ class Session:
                     raise ValueError(f"{op.outputs[0]} needs a value in `feeds`.")
             try:
                 self._compiled[key] = compile_function(function, self._backend)
-            except IndexError as error:  # of an op on constants, which is computed as it compiles
+            # An op on constants is computed during compilation, so it can fail here.
+            except IndexError as error:
                 raise KernelError(str(error)) from None
         results = [as_array(result).copy()[()] for result in self._compiled[key](*fed.values())]
         return results[0] if isinstance(fetches, Output) else results
@@ -57,5 +69,6 @@ def _fitted(output: Output, value: Any) -> Array:
     except TypeError as error:
         raise TypeError(f"The feed for {output}: {error}") from None
     if not shape_fits(output.shape, array.shape):
-        raise ShapeError(f"The feed for {output} is {TensorType(array.dtype, array.shape)}.")
+        given = TensorType(array.dtype, array.shape)
+        raise ShapeError(f"The feed for {output} is {given}, which does not fit that shape.")
     return array

@@ -1,4 +1,4 @@
-"""Batches the ops on images, for which only XLA has a way to compute many clients at once."""
+"""Batching rules for the ops on images, which only XLA can compute for several clients at once."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +34,8 @@ def _one_by_one(*inputs: Array, op: str, batched: Sequence[bool], attrs: Attrs) 
     return np.stack([kernel(*each, **dict(attrs)) for each in own])
 
 
-# The op named `op`, for each client. The inputs that are `batched` have the clients' axis first.
+# Applies the op named `op` for each client. `batched` tells which inputs have the clients as their
+# first axis.
 FOR_EACH_CLIENT = register_op(
     "ForEachClient", "inputs* -> output", type_rule=_type, kernel=_one_by_one, memory="new"
 )

@@ -1,8 +1,11 @@
-"""The XLA backend, through JAX.
+"""The XLA backend, which compiles through JAX.
 
-XLA compiles once for each set of shapes, so it gets only nodes whose shapes are fixed, and the
-NumPy backend runs the rest. A loop over batches is stepped from Python, with its carry on the
-device. No client's size is compiled for, only the size of a batch.
+XLA compiles again for each set of shapes, so it gets only the nodes whose shapes are fixed. The
+NumPy backend runs the rest. In this module, "device" means XLA and "host" means NumPy, even when
+both use the CPU.
+
+A loop over batches is stepped from Python, and its carry stays on the device. So what is compiled
+depends on the size of a batch, and never on the size of a client.
 """
 
 import contextlib
@@ -37,20 +40,27 @@ from beamfed.graph.ops.shapes import BROADCAST_TO
 from beamfed.graph.types import TensorType
 
 _OPTIONS = {
-    # Clients run side by side, so a product that takes every core only gets in the others' way.
+    # Clients already run in parallel, so a product that uses every core only slows the others.
     "xla_cpu_multi_thread_eigen": False,
-    # The library's sums are left out: their order, and so their bits, follow the number of cores.
+    # Use XLA's YNN library only for products and convolutions. The order of its sums, and so their
+    # bits, depend on the number of cores.
     "xla_cpu_experimental_ynn_fusion_type": (
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
     ),
 }
-_MOST_PENDING = 32  # steps that may be queued before their checks are read
-_MOST_SHORT = 64  # rows in a full batch, up to which each shorter size is compiled for
-_LEAST_RESIDENT = 4096  # elements; fewer are copied in less time than it takes to ask
+# The most steps that may be queued on the device before their checks are read.
+_MOST_PENDING = 32
+# Shorter batches are compiled for a device only if a full batch has at most this many rows.
+_MOST_SHORT = 64
+# An array with fewer elements than this is quicker to copy at each call than to keep on the device.
+_LEAST_RESIDENT = 4096
 
 
 class _Checks:
-    """XLA cannot raise, so a segment returns whether its inputs were valid. Reading that waits."""
+    """Collects the flags by which segments report invalid inputs, since XLA cannot raise errors.
+
+    Reading a flag waits for the device, so the flags are read several at a time.
+    """
 
     def __init__(self) -> None:
         self._pending: list[Any] = []
@@ -84,7 +94,7 @@ def compile_function(function: Function, donate: Collection[int] = ()) -> Compil
                 checks.verify()
                 return [x if i in owned else _to_host(checks, [x])[0] for i, x in enumerate(found)]
         except Exception:
-            # The arguments are intact, so NumPy's kernels can say what is wrong with them.
+            # The arguments are unchanged, so run them on NumPy, whose error says what is wrong.
             on_numpy()(*_to_host(_Checks(), arguments))
             raise
 
@@ -92,7 +102,7 @@ def compile_function(function: Function, donate: Collection[int] = ()) -> Compil
 
 
 class _Resident:
-    """Large arrays that cannot change, such as a round's weights, go to the device only once."""
+    """Copies each large read-only array, such as a round's weights, to the device only once."""
 
     def __init__(self) -> None:
         self._copies: dict[int, Any] = {}
@@ -108,7 +118,11 @@ class _Resident:
 
 
 class _Program:
-    """A function as a row of segments. Its first `num_carry` results return as its parameters."""
+    """A function compiled as a list of segments that run in order.
+
+    If the function is a loop's body, its first `num_carry` results are the next step's first
+    arguments.
+    """
 
     def __init__(self, function: Function, batches: FullBatches, num_carry: int = 0) -> None:
         batches = {**batches, **full_batches(function)}
@@ -116,12 +130,13 @@ class _Program:
         off_device = {
             v for s in segments if s.place is not Place.DEVICE for v in s.function.parameters
         }
-        # For each parameter, whether XLA alone sees it.
+        # `device_only` tells, for each parameter, whether only XLA sees it.
         shared = {*off_device, *function.results}
         self.device_only = [p not in shared for p in function.parameters]
         on_host = {v for s in segments if s.place is Place.HOST for v in s.function.parameters}
         self.stays_off_host = [p not in on_host for p in function.parameters]
-        # A part of the carry may be overwritten if nothing else holds it, in this step or the last.
+        # A step may overwrite a part of the carry if nothing outside XLA holds it, in this step or
+        # in the previous step.
         successors = {
             old: new
             for old, new, is_private in zip(
@@ -170,14 +185,17 @@ def _compile(
 
 
 def _is_spread(value: Output) -> bool:
-    """Such a value, like the weights spread over a batch of clients, has a buffer of its own."""
+    """Returns whether a value is broadcast to a higher rank, as weights are for batched clients.
+
+    On the device, such a value has a buffer of its own, which a loop may overwrite.
+    """
     return value.op.definition is BROADCAST_TO and value.ndim > value.op.inputs[0].ndim
 
 
 class _OnDevice:
     def __init__(self, function: Function, donated: list[int]) -> None:
         def traced(*arguments: Any) -> Any:
-            # The host program may have made JAX stricter than NumPy.
+            # The user's program may have set JAX's promotion rules to be stricter than NumPy's.
             with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
                 return lower(function, arguments)
 
@@ -189,7 +207,8 @@ class _OnDevice:
         if self._compiled:
             results, passed = self._run(*arguments)
         else:
-            with self._compiling:  # or each thread would compile its own copy
+            # Without the lock, each thread would compile its own copy.
+            with self._compiling:
                 results, passed = self._run(*arguments)
                 self._compiled = True
         checks.add(passed)
@@ -197,7 +216,7 @@ class _OnDevice:
 
 
 class _Loop:
-    """A `Scan` that Python steps, since XLA's own loops are slow around a convolution."""
+    """A `Scan` that is stepped from Python, because XLA's own loops are slow with convolutions."""
 
     def __init__(self, function: Function, batches: FullBatches, spare: Collection[Output]) -> None:
         (op,) = function.operations
@@ -213,7 +232,7 @@ class _Loop:
         self._steps = functools.cache(self._step_for)
 
     def _step_for(self, shapes: tuple[tuple[int, ...], ...]) -> _Program:
-        """Made when a batch of these shapes comes."""
+        """Compiles the body for batches of these shapes. `_steps` caches the result."""
         types = list(self._body.parameter_types)
         for (at, full), shape in zip(self._full.items(), shapes, strict=True):
             types[at] = TensorType(full.dtype, shape)
@@ -227,7 +246,7 @@ class _Loop:
 
     def __call__(self, checks: _Checks, arguments: list[Any]) -> Sequence[Any]:
         operands = [arguments[at] for at in self._operands]
-        # A step uses up the carry that is on the device, so the first gets a copy.
+        # A step overwrites a carry that is on the device, so the first step gets a copy.
         starts = zip(operands[: self._num_carry], self._is_spare, strict=False)
         carry = [x.copy() if isinstance(x, jax.Array) and not spare else x for x, spare in starts]
         columns = _to_host(checks, operands[self._num_carry : self._end])
@@ -249,7 +268,11 @@ class _Loop:
         return [outputs[at] for at in self._kept]
 
     def _is_worth_compiling(self, shapes: tuple[tuple[int, ...], ...]) -> bool:
-        """A CPU leaves a short batch to NumPy. Elsewhere that would move the weights twice."""
+        """Returns whether a batch of these shapes should run on XLA. A full batch always does.
+
+        On a CPU, a shorter batch is left to NumPy. On another device, that would copy the weights
+        to the host and back, so a shorter batch is compiled too, up to `_MOST_SHORT`.
+        """
         full = tuple(kind.dims for kind in self._full.values())
         if shapes == full:
             return True
@@ -258,7 +281,7 @@ class _Loop:
         return longest_cut <= _MOST_SHORT and has_own_memory()
 
     def _resident(self, step: _Program, shared: list[Any]) -> list[Any]:
-        """Moves to the device, once, the large arrays that would be copied there at every step."""
+        """Moves large shared arrays to the device once, so that no step has to copy them."""
         pairs = zip(shared, step.device_only[self._end :], strict=True)
         return [
             jax.device_put(x) if is_private and getattr(x, "size", 0) >= _LEAST_RESIDENT else x
@@ -268,7 +291,7 @@ class _Loop:
 
 @functools.cache
 def _known_options() -> dict[str, Any]:
-    """XLA's options come and go between versions, and it refuses one that it does not know."""
+    """Returns the `_OPTIONS` that this version of XLA knows, since it refuses unknown ones."""
     known = {}
     probe = jax.jit(lambda: ()).lower()
     for name, value in _OPTIONS.items():
@@ -284,7 +307,7 @@ def _on_host(function: Function) -> _Step:
 
 
 def _to_host(checks: _Checks, values: Sequence[Any]) -> list[Any]:
-    """On the CPU, this copies nothing."""
+    """Returns the values as NumPy arrays, after reading the checks. On a CPU it copies nothing."""
     on_device = [isinstance(value, jax.Array) for value in values]
     if any(on_device):
         checks.verify()

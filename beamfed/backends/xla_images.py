@@ -1,4 +1,4 @@
-"""Convolution and pooling in JAX's terms."""
+"""Convolution and pooling, written with JAX."""
 
 import functools
 from collections.abc import Callable
@@ -8,10 +8,7 @@ import numpy as np
 
 from beamfed.errors import import_extra
 from beamfed.graph.definitions import OpDef
-from beamfed.graph.ops import (
-    convolution,
-    pooling,
-)
+from beamfed.graph.ops import convolution, pooling
 from beamfed.graph.ops.shapes import join_shape
 from beamfed.graph.ops.windows import Pair, Window
 from beamfed.graph.types import Dims
@@ -62,7 +59,7 @@ def _max_pool(x: Any, ksize: Pair, **geometry: Any) -> Any:
 
 
 def _max_unpool(x: Any, y: Any, dy: Any, ksize: Pair, **geometry: Any) -> Any:
-    """XLA's own select-and-scatter takes twenty times as long on the CPU."""
+    """Returns max pooling's gradient. XLA's select-and-scatter is 20 times as slow on a CPU."""
     window = Window(x.shape, ksize, **geometry)
     taps = _taps(x, window, -np.inf)
     winner = jnp.int32(-1)

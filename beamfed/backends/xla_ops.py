@@ -1,4 +1,4 @@
-"""The ops in JAX's terms. Every shape is fixed here, and constants are NumPy arrays."""
+"""The ops, written with JAX. Every shape is fixed here, and constants are NumPy arrays."""
 
 import functools
 import itertools
@@ -37,7 +37,10 @@ jnp, lax = jax.numpy, jax.lax
 
 
 def lower(function: Function, arguments: Sequence[Any]) -> tuple[list[Any], Any]:
-    """The results, and whether the ops' inputs were valid; None if they cannot be otherwise."""
+    """Computes a function with JAX. Returns its results, and whether all ops had valid inputs.
+
+    The second value is None if the function has no op whose inputs could be invalid.
+    """
     conditions = []
 
     def step(op: Operation, inputs: list[Any]) -> Sequence[Any]:
@@ -78,7 +81,11 @@ def _slices(slices: Any) -> tuple[slice, ...]:
 
 
 def _reduction(function: Callable[..., Any], highest: bool | None = None) -> Callable[..., Any]:
-    """`highest` tells which of a dtype's extremes it gives for no elements."""
+    """Returns the rule for a reduction.
+
+    For no elements, the rule gives the dtype's highest value if `highest` is true, and its lowest
+    if it is false. None means that the reduction has an identity of its own.
+    """
 
     def rule(x: Any, reduction_indices: Any, keep_dims: bool) -> Any:
         start = {} if highest is None or x.size else {"initial": extreme(x.dtype, highest)}
@@ -96,7 +103,8 @@ def _sum(x: Any, axes: Any, keepdims: bool = False) -> Any:
     count = math.prod(x.shape[: len(summed)])
     ones = lax.optimization_barrier(jnp.ones((1, count), x.dtype))
     total = ones @ x.reshape(count, math.prod(rest))
-    return total.reshape((1,) * (len(summed) * keepdims) + rest)
+    kept_axes = (1,) * len(summed) if keepdims else ()
+    return total.reshape(kept_axes + rest)
 
 
 def _floor_divide(x: Any, y: Any) -> Any:
@@ -123,11 +131,13 @@ def _sum_to(x: Any, *sizes: Any, shape: Dims) -> Any:
 
 def _matmul(a: Any, b: Any, transpose_a: bool, transpose_b: bool) -> Any:
     a_rows, b_columns = a.mT if transpose_a else a, b.mT if transpose_b else b
-    if a_rows.shape[-2] == b_columns.shape[-1] == 1:  # a dot, which fuses with what makes it
+    # Write a dot product as a sum, which XLA can fuse with the ops that make its operands.
+    if a_rows.shape[-2] == b_columns.shape[-1] == 1:
         return jnp.sum(a_rows * b_columns.mT, -1, a.dtype, keepdims=True)
-    # With a transpose folded into `a`, XLA picks a routine whose bits follow the number of cores.
+    # If XLA folds a transpose into `a`, it picks a routine whose bits depend on the number of
+    # cores. The barriers prevent that, at the cost of a copy.
     if transpose_a and not transpose_b and 4 * b.shape[-1] <= a.shape[-1]:
-        return jnp.matmul(lax.optimization_barrier(b.mT), a).mT  # this copies the smaller one
+        return jnp.matmul(lax.optimization_barrier(b.mT), a).mT  # copies the smaller operand
     return jnp.matmul(lax.optimization_barrier(a_rows), b_columns)
 
 
@@ -164,7 +174,7 @@ def _cross_entropy(logits: Any, labels: Any) -> list[Any]:
 
 
 def _points(indices: Any, dims: Any) -> tuple[Any, Any]:
-    """Each index as a row, and as a position in the flattened result."""
+    """Returns each index twice: as a row of coordinates, and as a flat position in the result."""
     points = _wide(indices).reshape((*indices.shape, 1, 1)[:2])
     strides = [math.prod(map(int, dims[axis + 1 :])) for axis in range(len(dims))]
     return points, (points * np.array(strides, np.int64)).sum(1)
@@ -173,7 +183,7 @@ def _points(indices: Any, dims: Any) -> tuple[Any, Any]:
 def _sparse_to_dense(indices: Any, dims: Any, values: Any, default: Any, **_: Any) -> Any:
     _, flat = _points(indices, dims)
     count, shape = len(flat), tuple(map(int, dims))
-    # The last of equal indices wins, and -1 picks the default.
+    # If an index is repeated, its last value wins. A winner of -1 selects the default value.
     winners = jnp.full(math.prod(shape), -1).at[flat].max(jnp.arange(count))
     return jnp.append(jnp.broadcast_to(values, count), default)[winners].reshape(shape)
 
@@ -203,7 +213,8 @@ def _same(x: Any, *others: Any, **attrs: Any) -> Any:
     return x
 
 
-# What an op's NumPy kernel would refuse.
+# For each op whose NumPy kernel can refuse its inputs, a function that tells whether they are
+# valid.
 _GUARDS: dict[OpDef, Callable[..., Any]] = {
     elementwise.CHECK: lambda x, condition, message: condition,
     indexing.GATHER: _on_axis,

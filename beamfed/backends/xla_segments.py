@@ -1,4 +1,7 @@
-"""Which nodes XLA gets: those whose shapes are fixed and that it has a rule for."""
+"""Cuts a function into segments, each of which runs on XLA or on NumPy.
+
+XLA gets a node if the node's shapes are fixed, and `xla_ops.py` has a rule for its op.
+"""
 
 import enum
 from collections import defaultdict
@@ -12,12 +15,7 @@ from beamfed.backends.vectorized import FOR_EACH_CLIENT
 from beamfed.backends.xla_ops import RULES, jax
 from beamfed.graph.core import CONST, Operation, Output, Value, apply
 from beamfed.graph.function import Function, copy_node
-from beamfed.graph.ops import (
-    convolution,
-    linear,
-    loops,
-    shapes,
-)
+from beamfed.graph.ops import convolution, linear, loops, shapes
 from beamfed.graph.ops.loops import BATCH, SCAN, STACK, UNSTACK
 from beamfed.graph.tracing import trace_flat, type_of
 from beamfed.graph.types import SequenceType, TensorType, Type, is_assignable
@@ -25,11 +23,15 @@ from beamfed.records.tensors import STRING
 
 # ForEachClient stands for a convolution or a pooling.
 _CONVOLUTIONS = {*convolution.CONV, *convolution.DEPTHWISE, FOR_EACH_CLIENT}
-_LIGHT_ON_CPU, _LIGHT_BESIDE_DEVICE = 1 << 18, 1 << 12  # elements of the largest array
-FullBatches: TypeAlias = Mapping[Output, TensorType]  # a sequence of batches, and a full one's type
+# A segment with no products is left to NumPy if its largest array has fewer elements than this.
+_LIGHT_ON_CPU, _LIGHT_BESIDE_DEVICE = 1 << 18, 1 << 12
+# Maps each sequence of batches to the type of a full batch in it.
+FullBatches: TypeAlias = Mapping[Output, TensorType]
 
 
 class Place(enum.IntEnum):
+    """Where a segment runs: on NumPy (the host), on XLA (the device), or as a stepped loop."""
+
     HOST = 0
     DEVICE = 1
     LOOP = 2  # one `Scan`, stepped from Python
@@ -44,8 +46,12 @@ class Segment:
 def specialize(
     function: Function, types: Sequence[Type], known: Mapping[int, Value] | None = None
 ) -> Function:
-    """The function for narrower types and `known` arguments, with the sizes that follow folded."""
-    lengths: dict[Output, int | None] = {}  # of sequences, whose types do not hold them
+    """Traces a function again for more exact types, and folds the sizes that become known.
+
+    `known` maps the positions of any constant arguments to their values.
+    """
+    # The known lengths of sequences, which their types do not record.
+    lengths: dict[Output, int | None] = {}
 
     def step(op: Operation, inputs: list[Value]) -> Sequence[Value]:
         if op.definition is shapes.SIZE and isinstance(
@@ -87,7 +93,8 @@ def _specialized_body(op: Operation, inputs: list[Value]) -> Function:
         try:
             narrow = specialize(body, [*carry, *rest], known)
         except (TypeError, ValueError, IndexError):
-            continue  # a step that would fail is left to fail when it runs, if it ever does
+            # Leave a step that cannot be traced to fail at run time, since it may never run.
+            continue
         if all(map(is_assignable, carry, narrow.result_types)):
             return narrow
     return body
@@ -105,14 +112,19 @@ def full_batches(function: Function) -> FullBatches:
 
 
 def cut(function: Function, batches: Collection[Output] = ()) -> list[Segment]:
-    """The function in few segments, in order. Each segment makes the constants that it needs."""
+    """Returns the function as a short list of segments, in the order in which they must run.
+
+    Each segment makes its own copy of the constants that it needs.
+    """
     places = _places(function)
     for op, place in places.items():
         if op.definition is SCAN and place is Place.HOST and _gains_from_stepping(op, batches):
             places[op] = Place.LOOP
     has_products = bool(_products(function))
     constants: set[Output] = set()
-    ready: dict[Output, int] = {}  # the turn that makes a value; the places take turns
+    # The places take turns in a fixed cycle, and each node runs in its place's first turn at which
+    # its inputs exist. `ready` has the turn in which each value is computed.
+    ready: dict[Output, int] = {}
     turns: dict[tuple[int, int], list[Operation]] = defaultdict(list)
     for number, op in enumerate(function.operations):
         if op.definition in (CONST, shapes.BROADCAST_TO, loops.UNSTACK) and constants.issuperset(
@@ -139,13 +151,14 @@ def cut(function: Function, batches: Collection[Output] = ()) -> list[Segment]:
         # NumPy would give a loop's outputs as a list, where a later segment may expect one array.
         is_stacked = any(v.op.definition is SCAN and not _is_fixed(v.type) for v in part.results)
         if place is Place.DEVICE and has_products and _is_light(part) and not is_stacked:
-            place = Place.HOST  # the little around the products is not worth a compilation
+            # The small amount of work between the products is not worth compiling.
+            place = Place.HOST
         segments.append(Segment(place, part))
     return segments
 
 
 def _places(function: Function, fixed_sequences: Sequence[Output] = ()) -> dict[Operation, Place]:
-    # On the device a sequence is one array, which it can be if it was made there.
+    # The device holds a sequence as one array, which is possible only if it was made there.
     stacked = set(fixed_sequences)
     places = {}
     for op in function.operations:
@@ -172,7 +185,7 @@ def _loops_on_device(op: Operation) -> bool:
 
 
 def _gains_from_stepping(op: Operation, batches: Collection[Output]) -> bool:
-    """Whether the loop has products whose shapes are fixed, or may be for a full batch."""
+    """Returns whether the loop has products whose shapes are fixed, at least for a full batch."""
     body: Function = op.attrs["body"]
     has_batches = any(value in batches for value in op.inputs) or any(
         inner.definition is BATCH for inner in body.walk()
@@ -184,7 +197,7 @@ def _gains_from_stepping(op: Operation, batches: Collection[Output]) -> bool:
 
 
 def has_own_memory() -> bool:
-    """Whether an array must be copied to reach the device, as it must for a GPU."""
+    """Returns whether an array must be copied to reach the device, as it must for a GPU."""
     return bool(jax.default_backend() != "cpu")
 
 
@@ -199,7 +212,7 @@ def _is_fixed(kind: Type) -> bool:
 
 
 def _products(function: Function) -> list[Operation]:
-    """The nodes that take the time: convolutions, and matrix products that are not just a dot."""
+    """Returns the costly nodes: convolutions, and matrix products other than dot products."""
     return [
         op
         for op in function.walk()

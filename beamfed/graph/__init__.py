@@ -1,4 +1,4 @@
-"""The op graph: build one node by node, or trace it from NumPy-like code."""
+"""The graph of ops, which you can build node by node or trace from NumPy-like code."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # A session belongs with the backends, which are built on this package.
+    # `Session` needs a backend, and the backends import this package, so it is imported on first
+    # use.
     if name == "Session":
         from beamfed.backends.session import Session
 

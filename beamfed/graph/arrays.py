@@ -1,4 +1,4 @@
-"""Python values as arrays. Python's ints are int32, its floats float32."""
+"""Converts Python values to arrays. By default, ints become int32 and floats become float32."""
 
 from typing import Any
 
@@ -11,7 +11,11 @@ _KIND_ORDER = {"b": 0, "u": 1, "i": 1, "f": 2}
 
 
 def as_array(value: Any, dtype: DType | None = None) -> Array:
-    """Converts without changing meaning: no float to int, no number to text, no wrap-around."""
+    """Converts a value to an array, and refuses a conversion that would change its meaning.
+
+    It never turns a float into an integer or a number into text, and never lets an integer wrap
+    around.
+    """
     array = np.asarray(value)
     if array.dtype.kind in "OUST" and (array.size or dtype in (None, STRING)):
         if dtype is not None and dtype != STRING:
@@ -30,11 +34,12 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
 
 
 def empty_stack(element: TensorType) -> Array:
-    """No elements, along a new first axis. A dimension that is not known has length 0."""
+    """Returns a stack of zero elements of this type. Any unknown dimension gets the length 0."""
     return np.zeros([0, *(d or 0 for d in element.dims)], storage_dtype(element.dtype))
 
 
 def may_change(array: Array) -> bool:
+    """Returns whether the array can be written to, directly or through the array that it views."""
     base = array.base
     return array.flags.writeable or (isinstance(base, np.ndarray) and base.flags.writeable)
 
@@ -64,7 +69,7 @@ def _as_text(value: Any) -> Array:
 
 
 def _describe(value: Any) -> str:
-    """A value's kind and never its content, which may be a client's."""
+    """Names a value's type for a message. It never shows the content, which may be a client's."""
     if isinstance(value, list | tuple) and value:
         return f"a {type(value).__name__} of {_describe(value[0])}"
     return str(getattr(value, "dtype", type(value).__name__))

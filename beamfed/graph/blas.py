@@ -1,6 +1,7 @@
-"""`c += alpha * a @ b` in one pass, through the BLAS that NumPy has already loaded.
+"""Computes `c += alpha * a @ b` in one pass, through the BLAS that NumPy has already loaded.
 
-NumPy has no call for it, and the product's temporary doubles the memory traffic of an SGD step.
+NumPy has no function for this, and a temporary array for the product would double the memory
+traffic of an SGD step.
 """
 
 import ctypes
@@ -13,16 +14,19 @@ import numpy as np
 from beamfed.records.tensors import Array
 
 _ROW_MAJOR, _PLAIN, _TRANSPOSED = 101, 111, 112
-_LEAST_FOR_A_CALL = 1 << 18  # multiplications; a stack of smaller products is quicker in one call
+# A matrix in a stack gets its own BLAS call only if its product takes this many multiplications.
+# For smaller products, one NumPy call for the whole stack is quicker.
+_LEAST_FOR_A_CALL = 1 << 18
 
 
 @functools.cache
 def _sgemm() -> Any:
-    """The function that NumPy itself calls. None in a build whose name for it we do not know."""
+    """Returns the `sgemm` that NumPy itself calls, or None if it has a name that we do not know."""
     try:
         library = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
         has_wide_sizes = importlib.import_module("numpy.linalg._umath_linalg")._ilp64
-        # NumPy's wheels have the first, and conda's and Linux distributions' builds the second.
+        # NumPy's wheels use the first name. The builds of conda and of Linux distributions use the
+        # second.
         function = library.scipy_cblas_sgemm64_ if has_wide_sizes else library.cblas_sgemm
     except (AttributeError, ImportError, OSError):
         return None
@@ -34,7 +38,10 @@ def _sgemm() -> Any:
 
 
 def add_product(c: Array, a: Array, b: Array, alpha: Any = 1.0) -> None:
-    """Changes `c`, which shares no memory with `a` or `b`. Each may be a stack of matrices."""
+    """Adds `alpha * a @ b` to `c` in place. Each array may be a stack of matrices.
+
+    `c` must share no memory with `a` or `b`.
+    """
     sgemm, stack = _sgemm(), c.shape[:-2]
     rows, inner, columns = a.shape[-2], a.shape[-1], b.shape[-1]
     if not (
@@ -56,7 +63,7 @@ def add_product(c: Array, a: Array, b: Array, alpha: Any = 1.0) -> None:
 
 
 def _layout(x: Array) -> tuple[Array, int, int]:
-    """The array as BLAS can read it, whether that is transposed, and the step between lines."""
+    """Returns `x` in a layout that BLAS can read, its transpose flag and its leading dimension."""
     rows, columns = x.shape[-2:]
     if x.strides[-2:] == (x.itemsize, rows * x.itemsize):
         return x, _TRANSPOSED, rows

@@ -1,4 +1,4 @@
-"""The graph: a flat list of typed nodes, each of which uses only earlier ones."""
+"""The graph: a flat list of typed nodes, each of which reads only the outputs of earlier nodes."""
 
 import contextlib
 import contextvars
@@ -16,13 +16,23 @@ from beamfed.graph.operators import ArrayMethods
 from beamfed.graph.types import Dims, TensorType, Type, tensor_within
 from beamfed.records.tensors import Array, DType, storage_dtype
 
-Value: TypeAlias = Any  # a graph value, an array, or what NumPy makes an array of
+# A graph value, an array, or anything that NumPy can turn into an array.
+Value: TypeAlias = Any
 
 _recording: contextvars.ContextVar["Graph | None"] = contextvars.ContextVar("graph", default=None)
 
 
 class Output(ArrayMethods):
-    """A handle to one result of a node. Handles to the same result are equal."""
+    """A handle to one result of a node. Two handles to the same result are equal.
+
+    It has Python's arithmetic operators and the usual methods of an array, which add nodes to its
+    graph.
+
+    Attributes:
+        op: The `Operation` that produces the value.
+        index: The value's position among that operation's outputs.
+        type: The value's type, such as a `TensorType`.
+    """
 
     __slots__ = ("index", "op", "type")
 
@@ -31,19 +41,22 @@ class Output(ArrayMethods):
 
     @property
     def dtype(self) -> DType:
+        """The dtype of the value's elements."""
         return tensor_within(self.type).dtype
 
     @property
     def shape(self) -> Dims | None:
+        """The shape, with None for each unknown dimension. It is None if the rank is unknown."""
         return tensor_within(self.type).shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes. Reading it raises an error if the rank is unknown."""
         return len(tensor_within(self.type).dims)
 
     @property
     def handle(self) -> "Output":
-        """This value as a plain handle, whose `==` tells identity."""
+        """This value as a plain `Output`, whose `==` compares handles and not elements."""
         return self.op.outputs[self.index]
 
     def __eq__(self, other: object) -> Any:
@@ -79,7 +92,14 @@ class Tensor(Output):
 
 
 class Operation:
-    """A node. A graph has one such object for each, so equality is identity."""
+    """A node of a graph. Each node has exactly one `Operation`, so `==` compares identity.
+
+    Attributes:
+        graph: The graph that holds the node.
+        name: The node's name, which is unique in its graph.
+        inputs: The `Output`s that the node reads.
+        outputs: The `Output`s that the node produces.
+    """
 
     __slots__ = ("attrs", "definition", "graph", "inputs", "location", "name", "outputs")
 
@@ -99,26 +119,33 @@ class Operation:
 
     @property
     def type(self) -> str:
+        """The name of the node's op, such as "Add"."""
         return self.definition.name
 
     @property
     def num_outputs(self) -> int:
+        """The number of outputs that the node has."""
         return len(self.outputs)
 
     def output(self, index: int) -> Output:
+        """Returns the output at this position, or raises `IndexError` if there is none."""
         return self.output_list(index, 1)[0]
 
     def output_list(self, start: int, length: int) -> list[Output]:
+        """Returns `length` consecutive outputs, beginning at the position `start`."""
         if not 0 <= start <= start + length <= len(self.outputs):
             raise IndexError(
-                f"{self} has {len(self.outputs)} outputs, so not {length} from {start}."
+                f"{self} has {len(self.outputs)} outputs, so it cannot give {length} of them "
+                f"starting at position {start}."
             )
         return list(self.outputs[start : start + length])
 
     def output_list_length(self, arg: str) -> int:
+        """Returns how many outputs the output argument `arg` has: 1 unless it is a list."""
         return self._length(arg, self.definition.outputs, len(self.outputs), "output")
 
     def input_list_length(self, arg: str) -> int:
+        """Returns how many inputs the input argument `arg` has: 1 unless it is a list."""
         return self._length(arg, self.definition.inputs, len(self.inputs), "input")
 
     def _length(self, name: str, arguments: Sequence[Argument], total: int, side: str) -> int:
@@ -134,7 +161,10 @@ class Operation:
 
 
 class Graph:
-    """Leaving a `with` block closes the graph: its handles stay valid, but it takes no new work."""
+    """A list of named, typed nodes. Printing a graph lists its nodes.
+
+    Leaving a `with` block closes the graph, as `close` does.
+    """
 
     def __init__(self) -> None:
         self._operations: dict[str, Operation] = {}
@@ -142,18 +172,27 @@ class Graph:
 
     @property
     def operations(self) -> list[Operation]:
+        """The graph's nodes, in the order in which they were added."""
         return list(self._operations.values())
 
     def operation(self, name: str) -> Operation:
+        """Returns the node with this name, or raises `KeyError` if there is none."""
         if name not in self._operations:
             raise KeyError(f"The graph has no operation named '{name}'.")
         return self._operations[name]
 
     def op_builder(self, op_type: str, name: str) -> "OpBuilder":
+        """Returns a builder for a new node.
+
+        Args:
+            op_type: The name of a registered op, such as "Add".
+            name: The node's name, which no other node of this graph may have.
+        """
         self._check_open()
         return OpBuilder(self, definitions.find_op(op_type), name)
 
     def close(self) -> None:
+        """Closes the graph. Its handles stay valid, but it can no longer be extended or run."""
         self.closed = True
 
     def __enter__(self) -> Self:
@@ -174,6 +213,7 @@ class Graph:
         location: str | None = None,
         like: "Operation | None" = None,
     ) -> Operation:
+        """Adds a node. It reuses the output types of `like` if the input types are the same."""
         self._check_open()
         handles = [self._admit(value) for value in inputs]
         if name is None:
@@ -195,7 +235,10 @@ class Graph:
         return self._operations[name]
 
     def _add_parameter(self, leaf: Type, prefix: str = "Parameter") -> Output:
-        """A wide table has a parameter for each column, so this skips what only other ops need."""
+        """Adds a `Parameter` node, without the checks and type inference of `_add`.
+
+        This must be quick, because a wide table needs a parameter for each of its columns.
+        """
         name = f"{prefix}_{len(self._operations)}"
         op = self._operations[name] = Operation(
             self, name, PARAMETER, (), {"type": leaf}, "", [leaf]
@@ -203,21 +246,24 @@ class Graph:
         return op.outputs[0]
 
     def _admit(self, value: Value) -> Output:
-        """The value as an output of this graph."""
+        """Returns the value as an output of this graph. An array becomes a constant node."""
         if isinstance(value, Output):
             return value.handle if value.op.graph is self else self._capture(value.handle)
         array = as_array(value)
         if array.size > 1 and not any(array.strides):
-            # One value repeated, such as a model's zeros, stays small in the plan.
+            # An array that repeats one value, such as a model's zeros, is stored as that value and
+            # a broadcast, which keeps the plan small.
             scalar = array.flat[:1].reshape(())
             spread = self._add(definitions.OPS["BroadcastTo"], [scalar], {"shape": array.shape})
             return spread.output(0)
         return self._add(CONST, (), CONST.complete({"value": array})).output(0)
 
     def _capture(self, foreign: Output) -> Output:
+        """Refuses a value of another graph. A graph that is being traced accepts it instead."""
         raise ValueError(at_user_line(f"{foreign} belongs to another graph."))
 
     def _stands_for(self, own: Output, value: Output) -> bool:
+        """Returns whether this graph's output `own` is `value`, or is a capture of `value`."""
         return bool(own == value)
 
     def _check_open(self) -> None:
@@ -226,7 +272,10 @@ class Graph:
 
 
 class OpBuilder:
-    """Inputs are added in the order of the op's signature."""
+    """Collects the inputs and attributes of a new node. `Graph.op_builder` returns one.
+
+    Add the inputs in the order of the op's signature, and then call `build`.
+    """
 
     def __init__(self, graph: Graph, definition: OpDef, name: str) -> None:
         self._graph, self._definition, self._name = graph, definition, name
@@ -235,6 +284,7 @@ class OpBuilder:
         self._attrs: dict[str, Any] = {}
 
     def add_input(self, value: Output) -> Self:
+        """Adds the next input, and returns the builder. An axis or a shape must be a `Const`."""
         self._check_outputs([value])
         argument = self._next_argument(is_list=False)
         if not argument.is_static:
@@ -246,16 +296,19 @@ class OpBuilder:
         return self
 
     def add_input_list(self, values: Sequence[Output]) -> Self:
+        """Adds the next input where the op takes a list of values, and returns the builder."""
         self._check_outputs(values)
         self._next_argument(is_list=True)
         self._inputs += values
         return self
 
     def set_attr(self, name: str, value: Any) -> Self:
+        """Sets one of the op's attributes, and returns the builder."""
         self._attrs[name] = value
         return self
 
     def build(self) -> Operation:
+        """Checks the inputs and attributes, adds the node to the graph, and returns the node."""
         attrs = self._definition.complete(self._attrs)
         return self._graph._add(self._definition, self._inputs, attrs, self._name)
 
@@ -280,12 +333,13 @@ class OpBuilder:
 
 
 def current_graph() -> Graph | None:
-    """The graph into which Python code is being traced."""
+    """Returns the graph into which Python code is being traced, or None outside a trace."""
     return _recording.get()
 
 
 @contextlib.contextmanager
 def recording(graph: Graph | None) -> Iterator[None]:
+    """Makes `graph` the current graph for the length of a `with` block."""
     token = _recording.set(graph)
     try:
         yield
@@ -300,9 +354,10 @@ def apply(
     location: str | None = None,
     like: Operation | None = None,
 ) -> list[Value]:
-    """Adds a node, or computes at once if nothing about it is unknown: constants fold here.
+    """Applies an op. It adds a node, or computes the results at once if every input is an array.
 
-    A copy of the node `like` takes its types where it can, which halves the time of every pass.
+    This is where constants are folded. A pass that copies a node gives the original as `like`. The
+    copy then reuses the original's output types where it can, which halves the time of every pass.
     """
     values: list[Value] = [v if isinstance(v, Output) else as_array(v) for v in inputs]
     homes = [v.op.graph for v in values if isinstance(v, Output)]
@@ -326,6 +381,7 @@ def check_open(graph: Graph) -> None:
 
 
 def constant_of(value: Value) -> Array | None:
+    """Returns the value as an array if it is known while tracing, and otherwise None."""
     if not isinstance(value, Output):
         return as_array(value)
     return value.op.attrs["value"] if value.op.definition is CONST else None
@@ -337,7 +393,7 @@ def _seen_by_rule(value: Output) -> Type:
 
 
 def _look_alike(first: Output, second: Output) -> bool:
-    """Whether a type rule would see the same in both."""
+    """Returns whether a type rule would be given the same type for both values."""
     return first.type is second.type and CONST not in (first.op.definition, second.op.definition)
 
 

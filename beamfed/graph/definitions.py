@@ -1,4 +1,4 @@
-"""The table of ops. An op is one definition: signature, type rule, kernel and gradient."""
+"""The table of ops. Each op has one definition: a signature, a type rule, a kernel, a gradient."""
 
 import dataclasses
 import inspect
@@ -16,7 +16,8 @@ from beamfed.records.tensors import Array, canonical_dtype
 
 REQUIRED = inspect.Parameter.empty
 OPS: dict[str, "OpDef"] = {}
-# Built-in ops of other packages. A user's op may not take one's name before it is imported.
+# These built-in ops are registered only when their modules are imported. Their names are reserved,
+# so that a user's op cannot take one of them first.
 RESERVED = {
     "AddProduct",
     "ByteWindows",
@@ -44,7 +45,7 @@ RESERVED = {
 
 
 class Constant(TensorType):
-    """What a type rule sees for an input whose value is known."""
+    """The type that a type rule is given for an input whose value is known. It holds that value."""
 
     value: Array
 
@@ -55,13 +56,19 @@ class Constant(TensorType):
 
 @dataclass(frozen=True)
 class Argument:
+    """One named input or output in an op's signature."""
+
     name: str
     is_list: bool
-    is_static: bool  # a constant input to the builder, kept as the attribute of its name
+    # A static input must be a constant. The node stores its value as the attribute of the same
+    # name.
+    is_static: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class OpDef:
+    """The definition of an op. `registry.register_op` describes the fields."""
+
     name: str
     inputs: tuple[Argument, ...]
     outputs: tuple[Argument, ...]
@@ -86,8 +93,9 @@ class OpDef:
         return _restore, (type(self), fields)
 
     def complete(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
-        """All of the op's attributes, in their stored form."""
-        for name in attrs.keys() - self.defaults.keys():
+        """Returns all of the op's attributes, with defaults filled in, in their stored form."""
+        if unknown := attrs.keys() - self.defaults.keys():
+            name = min(unknown)
             raise ValueError(
                 f"{self.name} has no attribute '{name}'.{suggest(name, self.defaults)}"
             )
@@ -98,6 +106,7 @@ class OpDef:
         return {name: _stored(name, value) for name, value in merged.items()}
 
     def infer(self, types: Sequence[Type], attrs: Mapping[str, Any]) -> list[Type]:
+        """Returns the output types. An error names the op, its inputs and the user's line."""
         plain = [a.name for a in self.inputs if not a.is_list and not a.is_static]
         try:
             if len(types) < len(plain) or (
@@ -145,8 +154,11 @@ def define(
 
 
 def _held_to_type_rule(op: OpDef, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """A user's kernel whose results have the declared dtypes and shapes, or else fails."""
-    # The closure holds no OpDef, since unpickling one registers it.
+    """Wraps a user's kernel, so that its results get the dtypes that the type rule declares.
+
+    The wrapper raises an error if a result does not have the declared shape.
+    """
+    # The closure must not hold `op`, because unpickling it would register the unwrapped kernel.
     name, type_rule, many = op.name, op.type_rule, op.has_many_outputs
 
     def checked(*inputs: Any, **attrs: Any) -> Any:
@@ -176,11 +188,12 @@ def find_op(name: str) -> OpDef:
 
 
 def is_extension(op: OpDef) -> bool:
-    """Whether this is a user's op, which another process lacks until it is sent or imported."""
+    """Returns whether this is a user's op, which another process must be sent or must import."""
     return home_of(op).partition(".")[0] != __name__.partition(".")[0]
 
 
 def home_of(op: OpDef) -> str:
+    """Returns the name of the module that defines the op's type rule."""
     return str(getattr(op.type_rule, "__module__", ""))
 
 
@@ -194,8 +207,10 @@ def _arguments(text: str) -> tuple[Argument, ...]:
 
 
 def _stored(name: str, value: Any) -> Any:
+    """Returns an attribute in its stored form: a read-only array, a dtype, a tuple or a scalar."""
     if name != "value" and isinstance(value, np.ndarray) and not value.ndim:
-        return value.item()  # such as an axis that an op computed at once
+        # An op on constants gives a scalar as an array, and that scalar may be used as an axis.
+        return value.item()
     if name == "value" or isinstance(value, np.ndarray):
         array = as_array(value)
         if may_change(array):

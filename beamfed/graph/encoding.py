@@ -1,4 +1,4 @@
-"""Functions and types into protobuf, and the fingerprint of that. `serialization` reads it back."""
+"""Encodes functions and types as protobuf messages. `serialization.py` decodes them."""
 
 import functools
 import hashlib
@@ -20,14 +20,16 @@ CONTAINERS = {"dict": dict, "list": list, "tuple": tuple}
 
 
 class Unstored:
-    """An attribute that is stored as None. Whoever reads the graph back supplies it again."""
+    """The base of attributes that are stored as None. Code that loads the graph supplies them."""
 
 
 def encode_function(function: "Function", labelled: bool = True) -> pb.Function:
+    """Encodes a function. `labelled` includes the nodes' names and source locations."""
     return encode_nodes(function.parameters, function.operations, function.results, labelled)
 
 
 def fingerprint(function: "Function") -> str:
+    """Returns a SHA-256 digest of the function, without its nodes' names and source locations."""
     content = encode_function(function, labelled=False).SerializeToString(deterministic=True)
     return hashlib.sha256(content).hexdigest()
 
@@ -54,7 +56,7 @@ def encode_type(whole: types.Type) -> pb.Type:
     return message
 
 
-# A wide table has thousands of leaves of a few types, and each type is converted once.
+# A wide table has thousands of leaves but only a few distinct types, so each type is encoded once.
 _encode_leaf = functools.lru_cache(maxsize=256)(encode_type)
 
 

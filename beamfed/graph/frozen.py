@@ -1,4 +1,4 @@
-"""Weights that never change. A graph names them and does not hold them, so it stays small."""
+"""Weights that never change. A graph holds only their names, which keeps it small."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -12,7 +12,7 @@ from beamfed.records.tensors import Array
 
 
 class FrozenWeights(Unstored):
-    """Arrays by name, which are fetched on first use and then shared by all threads."""
+    """Named arrays that are fetched on first use, and then shared by all threads."""
 
     def __init__(self, fetch: Callable[[], Mapping[str, Array]]) -> None:
         self._fetch, self._lock = fetch, threading.Lock()
@@ -26,7 +26,7 @@ class FrozenWeights(Unstored):
             return self._arrays
 
     def values(self) -> dict[str, Value]:
-        """A node for each in the graph being traced. Outside a trace, the arrays."""
+        """Returns the weights by name: `Frozen` nodes inside a trace, and arrays outside."""
         if current_graph() is None:
             return dict(self.arrays)
         return {
@@ -35,7 +35,7 @@ class FrozenWeights(Unstored):
         }
 
     def supply(self, function: Function) -> None:
-        """Becomes the source of a function that was read back, since a source is not stored."""
+        """Links a loaded function's `Frozen` nodes to these weights. The link is not saved."""
         for op in function.walk():
             if op.definition is FROZEN:
                 op.attrs = {**op.attrs, "source": self}
@@ -50,7 +50,7 @@ def _frozen_type(*, name: str, type: TensorType, source: FrozenWeights | None) -
 
 def _frozen(name: str, type: TensorType, source: FrozenWeights | None) -> Array:
     if source is None:
-        raise ValueError(f"the frozen weight '{name}' is kept by a run, and is not at hand here")
+        raise ValueError(f"the frozen weight '{name}' is kept by a run, and has not been loaded")
     return source.arrays[name]
 
 

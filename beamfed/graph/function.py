@@ -1,4 +1,4 @@
-"""A function: the part of a graph that leads from some values to others."""
+"""A function is the part of a graph that computes some results from some parameters."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,9 +17,11 @@ Step = Callable[[Operation, list[Any]], Sequence[Any]]
 
 
 class Function:
-    """Flat and immutable, with no dead nodes. Functions that compute alike node for node are equal.
+    """An immutable, flat list of the nodes that lead from `parameters` to `results`.
 
-    Calling it evaluates one kernel after another: the reference for the backends.
+    It holds no node that the results do not need. Two functions are equal if they match node for
+    node. Calling a function runs its kernels one after another, which is the reference that the
+    backends are tested against.
     """
 
     def __init__(self, parameters: Iterable[Output], results: Iterable[Output]) -> None:
@@ -37,18 +39,21 @@ class Function:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A digest of what it computes, without node names and source locations."""
+        """A digest of what the function computes, without node names and source locations."""
         return fingerprint(self)
 
     def walk(self) -> Iterator[Operation]:
-        """Every node, with those of loop bodies and other inner functions."""
+        """Yields every node, including the nodes of loop bodies and other inner functions."""
         for op in self.operations:
             yield op
             for inner in inner_functions(op).values():
                 yield from inner.walk()
 
     def interpret(self, arguments: Sequence[Any], step: Step) -> list[Any]:
-        """Pushes the arguments through the nodes; `step(node, inputs)` gives a node's outputs."""
+        """Visits the nodes in order, with `step(node, inputs)` giving each node's outputs.
+
+        It starts from `arguments`, and returns the values of the function's results.
+        """
         values = dict(zip(self.parameters, arguments, strict=True))
         for op in self.operations:
             outputs = step(op, [values[value] for value in op.inputs])
@@ -57,7 +62,7 @@ class Function:
         return [values[value] for value in self.results]
 
     def inline(self, *arguments: Value) -> list[Value]:
-        """Adds the nodes to the graph being traced, inferring their types anew."""
+        """Adds a copy of the nodes to the graph being traced, with types that fit `arguments`."""
         return self.interpret(arguments, copy_node)
 
     def __call__(self, *arguments: Any) -> list[Any]:
@@ -75,11 +80,12 @@ class Function:
 
 
 def copy_node(op: Operation, inputs: Sequence[Value]) -> list[Value]:
+    """Applies a node's op, with the same attributes and source location, to other inputs."""
     return apply(op.definition, inputs, op.attrs, op.location, like=op)
 
 
 def ancestors(results: Sequence[Output], given: Iterable[Output] = ()) -> list[Operation]:
-    """The nodes needed for the results once `given` is known, in the graph's order."""
+    """Returns the nodes that compute `results` from the `given` values, in the graph's order."""
     known = set(given)
     needed: set[Operation] = set()
     pending = list(results)
@@ -92,19 +98,25 @@ def ancestors(results: Sequence[Output], given: Iterable[Output] = ()) -> list[O
 
 
 def holds_text(value: Output) -> bool:
-    """A kernel may give such a value as a bare `str`, which the next one expects as an array."""
+    """Returns whether the value is a tensor of text.
+
+    A kernel may return such a value as a bare `str`, and the next kernel expects an array.
+    """
     return isinstance(value.type, TensorType) and value.dtype == STRING
 
 
 def extension_ops(function: Function) -> tuple[OpDef, ...]:
-    """The user's own ops among its nodes."""
+    """Returns the user-defined ops that the function uses."""
     return tuple(filter(is_extension, dict.fromkeys(op.definition for op in function.walk())))
 
 
 def run_kernel(
     op: Operation, inputs: list[Any], attrs: Mapping[str, Any] | None = None
 ) -> list[Any]:
-    """The node's results. A backend gives `attrs` of its own to put a compiled loop body there."""
+    """Runs a node's kernel, and returns the list of its results.
+
+    A backend passes `attrs` to replace the node's attributes, so that a loop gets a compiled body.
+    """
     if op.definition.kernel is None:
         raise ValueError(f"{op} has no value here: it must be fed, or run in a federated context.")
     found = op.definition.kernel(*inputs, **(attrs or op.attrs))

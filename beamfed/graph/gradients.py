@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation: a gradient is more nodes in the same graph."""
+"""Reverse-mode differentiation, which adds the gradient's nodes to the function's own graph."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,10 +15,13 @@ from beamfed.graph.types import SequenceType, TensorType, is_assignable, tensor_
 
 
 def value_and_grad(function: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
-    """Makes `function` return its scalar result and the gradient for its first argument.
+    """Returns a function that gives both the result of `function` and its gradient.
 
-    That argument is any structure of floats. With `has_aux`, the function returns (result, aux),
-    and this returns ((result, aux), gradient).
+    Args:
+        function: A function that returns a float scalar. The gradient is taken with respect to its
+            first argument, which may be any structure of floats.
+        has_aux: If true, `function` returns `(result, aux)`, and the new function returns
+            `((result, aux), gradient)`. Otherwise the new function returns `(result, gradient)`.
     """
 
     @functools.wraps(function, updated=())
@@ -44,7 +47,10 @@ def value_and_grad(function: Callable[..., Any], has_aux: bool = False) -> Calla
 
 
 def grad(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The gradient of a scalar function for its first argument."""
+    """Returns a function that gives the gradient of `function`, which must return a float scalar.
+
+    The gradient is taken with respect to the first argument, and has the same structure.
+    """
 
     @functools.wraps(function, updated=())
     def gradient(first: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +62,10 @@ def grad(function: Callable[..., Any]) -> Callable[..., Any]:
 def backpropagate(
     results: Sequence[Value], seeds: Sequence[Value | None], sources: Sequence[Output]
 ) -> list[Value | None]:
-    """The vector-Jacobian product, with None for a source that the results do not depend on."""
+    """Returns the vector-Jacobian product for each source, or None if no result depends on it.
+
+    `seeds` holds the gradient that arrives at each result, or None where there is none.
+    """
     active = {source.handle for source in sources if is_float(source)}
     graphs = {source.op.graph for source in sources}
     pairs = [
@@ -85,9 +94,8 @@ def backpropagate(
         if op.definition.gradient is None:
             where = f" at {op.location}" if op.location else ""
             raise TypeError(f"{op.type}{where} has no gradient. Wrap it in bf.ops.stop_gradient.")
-        outputs, inputs = (
-            [Tensor(v.op, v.index, v.type) for v in s] for s in (op.outputs, op.inputs)
-        )
+        outputs = [Tensor(value.op, value.index, value.type) for value in op.outputs]
+        inputs = [Tensor(value.op, value.index, value.type) for value in op.inputs]
         head = (incoming, outputs) if op.definition.has_many_outputs else (incoming[0], outputs[0])
         found = op.definition.gradient(*head, *inputs, **op.attrs)
         # A rule may leave out trailing inputs that have no gradient.
@@ -99,7 +107,7 @@ def backpropagate(
 
 
 def _shaped_like(value: Output, gradient: Value, op: Operation) -> Value:
-    """Checks a rule's result, and restores the dimensions that are known of `value`."""
+    """Checks a gradient rule's result, and gives it the known dimensions of the input `value`."""
     wanted, found = value.type, tracing.type_of(gradient)
     if not isinstance(wanted, TensorType) or is_assignable(wanted, found):
         return gradient
@@ -117,6 +125,7 @@ def is_float(value: Output) -> bool:
 
 
 def or_zeros(gradient: Value | None, like: Value) -> Value:
+    """Returns the gradient, or zeros with the type of `like` if the gradient is None."""
     if gradient is not None:
         return gradient
     return _each(ops().zeros_like, like)

@@ -1,4 +1,4 @@
-"""Nodes and functions as text, a line for each node."""
+"""Prints nodes and functions as text, with one line for each node."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def is_function(attr: Any) -> bool:
-    """Whether an attribute is a `Function`, such as a loop's body."""
+    """Returns whether an attribute is a `Function`, such as a loop's body."""
     return hasattr(attr, "operations")
 
 

@@ -1,4 +1,4 @@
-"""The user's line, for error messages."""
+"""Finds the line of the user's code that an error message should point to."""
 
 import contextlib
 import linecache
@@ -11,13 +11,16 @@ from types import FrameType
 import numpy as np
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-# Above these are only click or Beam.
+# The search for the user's code stops at these files, because only click or Beam calls them.
 _ENTRIES = (_PACKAGE + "cli" + os.sep, os.path.join(_PACKAGE, "workflows", "whole_run.py"))
 _NOT_THE_USERS = (_PACKAGE, os.path.dirname(np.__file__), contextlib.__file__, "<frozen")
 
 
 def user_location() -> str:
-    """`file:line` of the nearest caller outside beamfed; empty under a built-in command or job."""
+    """Returns `file:line` for the nearest caller outside beamfed.
+
+    The result is empty if a built-in command or job made the call, with no user code in between.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not frame.f_code.co_filename.startswith(_ENTRIES):
         filename = frame.f_code.co_filename
@@ -29,9 +32,10 @@ def user_location() -> str:
 
 @contextlib.contextmanager
 def blamed_on(function: object) -> Iterator[None]:
-    """Gives a mistake in what a user's function takes or returns the line that defines it.
+    """Adds the line that defines `function` to a `TypeError` about its arguments or its result.
 
-    None of the user's lines is running then.
+    Such an error is found before or after the function runs, so the traceback has none of the
+    user's lines.
     """
     try:
         yield
@@ -45,7 +49,7 @@ def blamed_on(function: object) -> Iterator[None]:
 
 
 def at_user_line(message: str) -> str:
-    """The message, followed by the user's line."""
+    """Returns the message, followed by the location and text of the user's current line."""
     location = user_location()
     if not location or "\n  at " in message:
         return message

@@ -1,6 +1,6 @@
 """A model is a function `model(net, x)` of NumPy-like ops that asks `net` for its weights.
 
-In the place of `x` it may name columns, as `features/by_name.py` describes.
+In place of `x`, a model may take columns by name, as `features/by_name.py` describes.
 """
 
 import enum
@@ -27,7 +27,8 @@ from beamfed.records.tensors import Array
 
 Model: TypeAlias = Callable[..., Value]
 Initializer: TypeAlias = Callable[[np.random.Generator, tuple[int, ...]], Any]
-_MOST_NAMED = 40  # weights, in a message
+# The largest number of weights that an error message lists.
+_MOST_NAMED = 40
 
 
 class Role(enum.Enum):
@@ -46,11 +47,16 @@ def small_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
 
 
 class Net:
-    """What a model function gets. `outputs` is the number of classes, or 1 for regression.
+    """The first argument of a model function, which gives the model its weights and layers.
 
-    `training` is a Python bool. Layers with no name are numbered in the order of their calls.
-    `id_counts` has the number of rows that the table of each `id` column needs. If `x` is a padded
-    sequence, `mask` has 1.0 for each real step and 0.0 for the others; otherwise it is None.
+    A layer that has no name is numbered in the order of the calls: `dense1`, `dense2` and so on.
+
+    Attributes:
+        outputs: The number of classes, or 1 for regression.
+        training: A Python bool that tells whether the model is being trained.
+        id_counts: For each `id` column, the number of rows that its embedding table needs.
+        mask: If `x` is a padded sequence, this is 1.0 at each real step and 0.0 at the padding.
+            Otherwise it is None.
     """
 
     def __init__(
@@ -71,18 +77,29 @@ class Net:
         init: Initializer | Value = glorot_uniform,
         trainable: bool = True,
     ) -> Value:
-        """The weight of this name. `init` is its first value, or a function of (rng, shape)."""
+        """Returns the weight with this name, which is created when the model first asks for it.
+
+        Args:
+            name: The weight's name. Asking for the same name again shares the weight.
+            shape: The weight's shape. It may be left out if `init` is an array.
+            init: The initial value, or a function of `(rng, shape)` that returns it.
+            trainable: If false, the weight is frozen and keeps its initial value.
+        """
         return self._get(name, shape, init, Role.TRAINABLE if trainable else Role.FROZEN)
 
     def statistic(self, name: str, init: Value) -> Value:
-        """A value that the model sets with `update`, such as a running mean."""
+        """Returns a value that the model sets itself with `update`, such as a running mean.
+
+        The value starts as `init`, and is averaged over the clients after each round.
+        """
         return self._get(name, None, init, Role.STATISTIC)
 
     def update(self, name: str, value: Value) -> None:
+        """Sets a new value for a declared `statistic`. This has an effect only in training."""
         self._updates[name] = ops.stop_gradient(value)
 
     def key(self) -> Value:
-        """A new random key at each call. There are keys only in training."""
+        """Returns a new random key at each call. It may be called only while `training` is true."""
         if self._key is None:
             raise TypeError(at_user_line("A model has random keys only while net.training."))
         return ops.fold_in(self._key, self._next_name("key"))
@@ -90,6 +107,10 @@ class Net:
     def dense(
         self, x: Value, units: int, name: str | None = None, init: Any = glorot_uniform
     ) -> Value:
+        """Returns `x @ kernel + bias`: a fully connected layer with `units` outputs.
+
+        `init` initializes the kernel, as in `weight`. The bias starts at zero.
+        """
         name = name or self._next_name("dense")
         kernel = self.weight(f"{name}/kernel", (x.shape[-1], units), init)
         return ops.matmul(x, kernel) + self.weight(f"{name}/bias", (units,), 0.0)
@@ -97,7 +118,11 @@ class Net:
     def conv(
         self, x: Value, filters: int, size: int, strides: int = 1, name: str | None = None
     ) -> Value:
-        """A square convolution, padded to keep the image's size."""
+        """Returns a convolution of the images `x` with `filters` output channels, plus a bias.
+
+        The window is `size` by `size`. The padding is "SAME", which keeps the image's size if
+        `strides` is 1.
+        """
         name = name or self._next_name("conv")
         kernel = self.weight(f"{name}/kernel", (size, size, x.shape[-1], filters))
         return ops.conv2d(x, kernel, strides) + self.weight(f"{name}/bias", (filters,), 0.0)
@@ -105,11 +130,12 @@ class Net:
     def embedding(
         self, ids: Value, rows: int, width: int, name: str | None = None, init: Any = small_normal
     ) -> Value:
-        """The row of a table for each id, along a new last axis."""
+        """Looks up each id in a trainable table of `rows` by `width`, and adds a last axis."""
         table = self.weight(name or self._next_name("embedding"), (rows, width), init)
         return ops.embedding(table, ids)
 
     def dropout(self, x: Value, rate: float) -> Value:
+        """Applies `bf.ops.dropout` in training, and otherwise returns `x` unchanged."""
         return ops.dropout(x, rate, self.key()) if self.training and rate else x
 
     def _next_name(self, kind: str) -> str:
@@ -132,7 +158,7 @@ class _Collector(Net):
         for name in self._updates:
             if self._built.roles.get(name) is not Role.STATISTIC:
                 raise TypeError(
-                    f"The model updates '{name}', which is no statistic of its own. "
+                    f"The model updates '{name}', which is not one of its statistics. "
                     "Declare it with net.statistic."
                 )
         return output
@@ -149,7 +175,8 @@ class _Collector(Net):
                     f"for again as {format_shape(tuple(shape))}. Give each layer its own name."
                 )
             )
-        # A stand-in of no size, so that tracing neither copies the weight nor folds it.
+        # Return a stand-in that takes no memory and is not a constant, so that tracing neither
+        # copies the weight nor computes with it.
         return ops.zeros(weight.shape, weight.dtype) + ops.cast(self._unknown, weight.dtype)
 
     def _first_value(self, name: str, shape: Sequence[int] | None, init: Any, role: Role) -> Array:
@@ -162,13 +189,14 @@ class _Collector(Net):
         if role is Role.TRAINABLE or value.dtype.kind == "f":
             value = as_array(value, np.dtype(np.float32))
         if shape is None and value.flags.c_contiguous and not may_change(value):
-            return value  # a pretrained model is too large to copy for nothing
+            # Avoid a needless copy, since a pretrained model may be large.
+            return value
         return np.array(value if shape is None else np.broadcast_to(value, shape), order="C")
 
 
 @dataclass(frozen=True)
 class BuiltModel:
-    """A model with its first weights, in the order in which it asks for them."""
+    """A model with its initial weights, in the order in which the model asks for them."""
 
     model: Model
     outputs: int
@@ -180,7 +208,7 @@ class BuiltModel:
 
     @property
     def changing(self) -> dict[str, Array]:
-        """The weights that a state holds."""
+        """The weights that are not frozen, which are those that the server's state holds."""
         return {name: w for name, w in self.weights.items() if self.roles[name] is not Role.FROZEN}
 
     @functools.cached_property
@@ -191,7 +219,10 @@ class BuiltModel:
         return FrozenWeights(lambda: arrays)
 
     def whole(self, changing: Mapping[str, Value]) -> dict[str, Value]:
-        """Every weight, in order. Call it outside loops, so that their steps share the result."""
+        """Returns all of the weights in order, by adding the frozen weights to `changing`.
+
+        Call it outside any loop, so that all of the loop's steps share the result.
+        """
         found = self.frozen.values() | dict(changing)
         return {name: found[name] for name in self.weights}
 
@@ -201,7 +232,7 @@ class BuiltModel:
     def train(
         self, weights: Mapping[str, Value], x: Value, key: Value
     ) -> tuple[Value, dict[str, Value]]:
-        """The output in training, and the new value of every statistic."""
+        """Returns the model's output in training mode, and the new value of every statistic."""
         net = Net(weights, self.outputs, key)
         output = self.model(net, x)
         return output, {n: net._updates.get(n, weights[n]) for n in self.names(Role.STATISTIC)}
@@ -215,10 +246,10 @@ def build_model(
     freeze: Sequence[str] = (),
     train_only: Sequence[str] = (),
 ) -> BuiltModel:
-    """Finds a model's weights.
+    """Traces a model, in training and in prediction, to find and initialize its weights.
 
-    Those whose names match a pattern in `freeze` will not change. If there are patterns in
-    `train_only`, neither will those that match none of them.
+    A weight is frozen if its name matches a pattern in `freeze`. If `train_only` has any patterns,
+    a weight that matches none of them is frozen too.
     """
     built = BuiltModel(model, outputs, {}, {})
 
@@ -235,6 +266,10 @@ def build_model(
 
 
 def matching(names: Collection[str], patterns: Sequence[str]) -> set[str]:
+    """Returns the names that match a wildcard pattern, or whose layer a pattern names.
+
+    It raises an `InputError` if a pattern matches nothing.
+    """
     found = set()
     for pattern in patterns:
         layer = f"{pattern}/", f"{pattern}."

@@ -1,4 +1,4 @@
-"""Python's operators and NumPy's functions on graph values."""
+"""Makes Python's operators and NumPy's functions work on graph values."""
 
 import importlib
 from collections.abc import Callable
@@ -18,12 +18,18 @@ _NUMPY_NAMES = {
 
 
 def ops() -> Any:
-    """`beamfed.graph.ops`, which is built on the values that call it."""
+    """Returns `beamfed.graph.ops`. It is imported late, because it imports the graph values."""
     return importlib.import_module("beamfed.graph.ops")
 
 
 def _forward(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: self._compute(name, self, *args, **kwargs)
+    """Returns a method that calls the function `name` of `bf.ops`, with `self` first."""
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._compute(name, self, *args, **kwargs)
+
+    method.__doc__ = f"Applies `bf.ops.{name}` to this value."
+    return method
 
 
 def _reflected(name: str) -> Callable[..., Any]:
@@ -31,13 +37,13 @@ def _reflected(name: str) -> Callable[..., Any]:
 
 
 class Arithmetic:
-    """Each operator is the function of `bf.ops` with NumPy's name for it."""
+    """A mixin whose operators call the function of `bf.ops` that has NumPy's name for each."""
 
     __slots__ = ()
 
     def _compute(self, name: str, *args: Any, **kwargs: Any) -> Any:
         for operand in args:
-            # A placed value has a way of its own, which takes tensors too.
+            # A placed value overrides `_compute`, and its version handles plain tensors too.
             if isinstance(operand, Arithmetic) and type(operand)._compute != Arithmetic._compute:
                 return operand._compute(name, *args, **kwargs)
         return getattr(ops(), name)(*args, **kwargs)
@@ -83,7 +89,8 @@ class Arithmetic:
 
     def __bool__(self) -> bool:
         _refuse(
-            "A traced value has no truth yet, so `if`, `while`, `and` and `or` cannot test it. "
+            "A traced value is not known until the computation runs, "
+            "so `if`, `while`, `and` and `or` cannot test it. "
             "Use bf.ops.where(condition, a, b) to choose, & and | to combine, "
             "and bf.ops.scan to loop."
         )
@@ -99,6 +106,8 @@ class Arithmetic:
 
 
 class ArrayMethods(Arithmetic):
+    """A mixin with the methods of a NumPy array, each of which calls a function of `bf.ops`."""
+
     __slots__ = ()
 
     __getitem__ = _forward("index")
@@ -112,12 +121,18 @@ class ArrayMethods(Arithmetic):
     dot, round, take = _forward("dot"), _forward("round"), _forward("take")
     repeat, swapaxes, argsort = _forward("repeat"), _forward("swapaxes"), _forward("argsort")
     T, size = property(_forward("transpose")), property(_forward("size"))
-    mT = property(lambda self: ops().swapaxes(self, -1, -2))
+
+    @property
+    def mT(self) -> Any:
+        """This value with its last two axes swapped, which transposes each matrix of a stack."""
+        return ops().swapaxes(self, -1, -2)
 
     def reshape(self, *shape: Any) -> Any:
+        """Applies `bf.ops.reshape`. The shape may be one tuple, or separate arguments."""
         return ops().reshape(self, _unpacked(shape))
 
     def transpose(self, *axes: Any) -> Any:
+        """Applies `bf.ops.transpose`. The axes may be one tuple, or separate arguments."""
         return ops().transpose(self, _unpacked(axes) or None)
 
     def __setitem__(self, key: Any, value: Any) -> None:

@@ -1,4 +1,7 @@
-"""Graphs as bytes, and reading protobuf back. That infers every type again, which validates."""
+"""Saves graphs as bytes, and decodes the protobuf messages that `encoding.py` writes.
+
+Decoding infers every node's type again, which checks that the graph is valid.
+"""
 
 import contextlib
 import functools
@@ -21,6 +24,7 @@ _SPARE_VALUES = 2**16
 
 
 def to_bytes(graph: Graph) -> bytes:
+    """Returns the graph as a protobuf message with a checksum, which `from_bytes` can read."""
     function = encode_nodes((), graph.operations, (), labelled=True)
     content = function.SerializeToString(deterministic=True)
     message = pb.Graph(
@@ -30,6 +34,10 @@ def to_bytes(graph: Graph) -> bytes:
 
 
 def from_bytes(data: bytes) -> Graph:
+    """Returns the graph that `to_bytes` saved, or raises an `InputError` if the data is damaged.
+
+    If the graph uses your own op, first import the module that registers that op.
+    """
     with refusing_damage("The graph"):
         message = pb.Graph.FromString(data)
         check_format_version("The graph", message.format_version, FORMAT_VERSION)
@@ -42,7 +50,10 @@ def from_bytes(data: bytes) -> Graph:
 
 @contextlib.contextmanager
 def refusing_damage(what: str) -> Iterator[None]:
-    """Type rules may fail in any way on attributes that no builder would have given them."""
+    """Turns the errors of decoding into an `InputError` which says that `what` is damaged.
+
+    It catches many kinds of error, because a type rule can fail in any way on damaged attributes.
+    """
     try:
         yield
     except InputError:
@@ -95,7 +106,8 @@ def _decode_member(message: pb.Type) -> types.Type:
 
 def _decode(message: pb.Function) -> tuple[Graph, list[Output]]:
     graph = Graph()
-    # A `Split` of a few bytes has any number of outputs, and each takes memory.
+    # Limit the number of values by the message's size. A damaged `Split` node of a few bytes could
+    # otherwise declare enough outputs to exhaust the memory.
     most_values = _SPARE_VALUES + message.ByteSize()
     values = [graph._add_parameter(_decode_leaf(leaf), "input") for leaf in message.parameters]
     for node in message.nodes:

@@ -13,7 +13,7 @@ from beamfed.graph.types import StructType, TensorType, Type, is_assignable, lea
 
 
 class Composite:
-    """A traced sequence or placed value: one Python object for a structure of leaves."""
+    """A traced sequence or placed value, which is one Python object over several graph values."""
 
     by_type: ClassVar[dict[type, type["Composite"]]] = {}
 
@@ -30,7 +30,11 @@ class Composite:
 
 @dataclass(frozen=True)
 class Traced:
-    """`function` takes the arguments' leaves, then `captures`: the outer values that it used."""
+    """The result of tracing a Python function.
+
+    `function` takes the leaves of the arguments, followed by `captures`, which are the values of
+    outer graphs that the code used. `result` is the type of what the code returned.
+    """
 
     function: Function
     result: Type
@@ -54,7 +58,7 @@ class _Trace(Graph):
 
 
 def trace(function: Callable[..., Any], *types: Type) -> Traced:
-    """Traces a function of one argument for each type. Its result may be any structure."""
+    """Traces a function that takes one argument of each type, and returns any structure."""
     result_types = []
 
     def flat(*leaves: Value) -> list[Value]:
@@ -71,7 +75,7 @@ def trace(function: Callable[..., Any], *types: Type) -> Traced:
 
 
 def trace_flat(function: Callable[..., Sequence[Value]], types: Sequence[Type]) -> Function:
-    """Traces a function from leaves to leaves that uses no outer value."""
+    """Traces a function that takes and returns flat leaves, and uses no value of an outer graph."""
     traced, captures = _trace_leaves(function, types)
     assert not captures
     return traced
@@ -88,7 +92,7 @@ def _trace_leaves(
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Traces a function and applies it: at once on arrays, as nodes on graph values."""
+    """Traces a function and applies it. It computes on arrays, and adds nodes on graph values."""
     traced = trace(function, *map(type_of, arguments))
     leaves = [*flatten(arguments), *traced.captures]
     homes = (value.op.graph for value in leaves if isinstance(value, Output))
@@ -119,6 +123,7 @@ def type_of(value: Any) -> Type:
 
 
 def flatten(value: Any) -> list[Value]:
+    """Returns the graph values and arrays inside a structure, in order."""
     flat: list[Value] = []
     for leaf in tree.leaves(value):
         if isinstance(leaf, Composite):
@@ -129,7 +134,7 @@ def flatten(value: Any) -> list[Value]:
 
 
 def wrap(whole: Type, leaves: Iterator[Value]) -> Any:
-    """The Python value of a type, taking as many leaves as it needs."""
+    """Builds the Python value of the type `whole`, taking as many of the leaves as it needs."""
     if isinstance(whole, TensorType):
         return next(leaves)
     if isinstance(whole, StructType):
@@ -138,7 +143,10 @@ def wrap(whole: Type, leaves: Iterator[Value]) -> Any:
 
 
 def flatten_as(value: Any, expected: Type, what: str) -> list[Value]:
-    """A value's leaves in the order of a type. Constants take that type's dtypes."""
+    """Returns a value's leaves in the order of `expected`, with constants cast to its dtypes.
+
+    If the value does not fit that type, it raises a `TypeError` that calls the value `what`.
+    """
     leaves = _conform(value, expected)
     if leaves is None:
         raise TypeError(at_user_line(f"{what} must be {expected}, but is {type_of(value)}."))

@@ -1,4 +1,7 @@
-"""Nested dicts, tuples, lists, named tuples, dataclasses and `Struct`s, with values as leaves."""
+"""Works on structures: nested dicts, tuples, lists, named tuples, dataclasses and `Struct`s.
+
+A leaf is any value in a structure that is not itself one of these containers.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,7 +11,7 @@ Field = tuple[str | None, Any]
 
 
 class Struct:
-    """An immutable row of values, each with or without a name: `s[0]`, `s["k"]` or `s.k`."""
+    """An immutable tuple whose values may have names. Read a value as `s[0]`, `s["k"]` or `s.k`."""
 
     __slots__ = ("_fields",)
 
@@ -62,7 +65,7 @@ def fields_of(value: Any) -> list[Field]:
         return list(value._fields)
     if isinstance(value, Mapping):
         if not all(isinstance(key, str) for key in value):
-            raise TypeError(f"A structure's keys are strings, unlike those of {list(value)}.")
+            raise TypeError(f"A structure's keys must be strings, but they are {list(value)}.")
         return list(value.items())
     if dataclasses.is_dataclass(value):
         return [(f.name, getattr(value, f.name)) for f in dataclasses.fields(value)]
@@ -78,9 +81,9 @@ def build(container: type, fields: Iterable[Field]) -> Any:
 
 
 def align(value: Any, names: Sequence[str | None]) -> list[Any] | None:
-    """A container's values in the order of `names`, or None if it has other fields.
+    """Returns a container's values in the order of `names`, or None if its fields do not match.
 
-    Fields match by name where both sides have one, and otherwise by position.
+    Fields are matched by name where both sides have a name, and otherwise by position.
     """
     if not is_container(value) or len(fields := fields_of(value)) != len(names):
         return None
@@ -97,14 +100,17 @@ def align(value: Any, names: Sequence[str | None]) -> list[Any] | None:
 
 
 def leaves(value: Any) -> list[Any]:
-    """The values inside a nested structure, in order."""
+    """Returns the leaves of a structure, in order."""
     if not is_container(value):
         return [value]
     return [leaf for _, item in fields_of(value) for leaf in leaves(item)]
 
 
 def map_structure(function: Callable[..., Any], first: Any, *others: Any) -> Any:
-    """Applies a function to the matching leaves of structures that are alike."""
+    """Applies a function to the corresponding leaves of one or more structures of the same form.
+
+    The result has the structure of `first`. Fields are matched by name where they have names.
+    """
     if not is_container(first):
         return function(first, *others)
     fields = fields_of(first)
@@ -120,6 +126,6 @@ def map_structure(function: Callable[..., Any], first: Any, *others: Any) -> Any
 
 
 def unflatten(like: Any, values: Iterable[Any]) -> Any:
-    """The structure of `like`, with these leaves."""
+    """Returns a structure of the same form as `like`, with `values` as its leaves."""
     remaining = iter(values)
     return map_structure(lambda _: next(remaining), like)

@@ -1,7 +1,8 @@
-"""The types of values and computations, printed in the field's notation.
+"""The types of values and computations, which print in the notation of TensorFlow Federated.
 
-A graph holds only leaves: a tensor, a sequence of leaves, or a placed leaf. Structures are
-flattened at function boundaries, so `<a=int32,b=float32>*` is the two leaves `int32*`, `float32*`.
+A graph holds only leaves. A leaf is a tensor, a sequence of leaves, or a leaf placed at the server
+or the clients. Structures are flattened at function boundaries, so `<a=int32,b=float32>*` becomes
+the two leaves `int32*` and `float32*`.
 """
 
 import enum
@@ -21,7 +22,11 @@ Dims: TypeAlias = tuple[int | None, ...]
 
 
 class ShapeError(TypeError, ValueError):
-    """Shapes disagree. A shape is part of a type here, and a matter of value to NumPy."""
+    """Shapes do not fit together.
+
+    It is a `TypeError` because a shape is part of a type here, and a `ValueError` because NumPy
+    raises that.
+    """
 
 
 class Placement(enum.Enum):
@@ -44,7 +49,10 @@ class Type:
 
 @dataclass(frozen=True, init=False, repr=False)
 class TensorType(Type):
-    """A dimension of `None` is unknown; a shape of `None` has an unknown rank."""
+    """The type of an array: a dtype and a shape. It prints as `float32[?,3]`, for example.
+
+    A dimension of `None` is unknown. If the shape itself is `None`, the rank is unknown too.
+    """
 
     dtype: DType
     shape: Dims | None
@@ -59,13 +67,14 @@ class TensorType(Type):
 
     @property
     def dims(self) -> Dims:
-        """The shape, for code that needs to know the rank."""
+        """The shape, for code that needs a known rank. An unknown rank raises an error."""
         if self.shape is None:
             raise ShapeError(f"the rank of {self} must be known")
         return self.shape
 
     @property
     def size(self) -> int | None:
+        """The number of elements, or None if any dimension is unknown."""
         if self.shape is None or None in self.shape:
             return None
         return math.prod(d for d in self.shape if d is not None)
@@ -77,9 +86,11 @@ class TensorType(Type):
 
 @dataclass(frozen=True, init=False, repr=False)
 class StructType(Type):
-    """Made from a dict of types, or a list of types and (name, type) pairs.
+    """The type of a structure, whose fields may have names. It prints as `<a=int32,b=float32>`.
 
-    `container` is the Python class in which values are handed back; equality ignores it.
+    Args:
+        fields: A dict of types, or a list whose items are types or `(name, type)` pairs.
+        container: The Python class in which values of this type are returned. Equality ignores it.
     """
 
     fields: tuple[tuple[str | None, Type], ...]
@@ -94,6 +105,7 @@ class StructType(Type):
 
     @property
     def names(self) -> list[str | None]:
+        """The names of the fields in order, with None for a field that has no name."""
         return [name for name, _ in self.fields]
 
     def __len__(self) -> int:
@@ -112,6 +124,11 @@ class StructType(Type):
 
 @dataclass(frozen=True, init=False, repr=False)
 class SequenceType(Type):
+    """The type of a sequence of any length, such as a client's rows. It prints as `int32*`.
+
+    `element` is the type of each element.
+    """
+
     element: Type
 
     def __init__(self, element: Any) -> None:
@@ -123,7 +140,16 @@ class SequenceType(Type):
 
 @dataclass(frozen=True, init=False, repr=False)
 class FederatedType(Type):
-    """`all_equal` holds at the server, and at the clients for a value that was broadcast."""
+    """The type of a value that is placed at the server or at the clients.
+
+    It prints as `float32@SERVER`, or as `{float32}@CLIENTS` if the clients' values may differ.
+
+    Args:
+        member: The type of the value that the server, or each client, holds.
+        placement: `bf.SERVER` or `bf.CLIENTS`.
+        all_equal: Whether all clients hold the same value, as they do after a broadcast. It is
+            always true at the server.
+    """
 
     member: Type
     placement: Placement
@@ -143,6 +169,11 @@ class FederatedType(Type):
 
 @dataclass(frozen=True, init=False, repr=False)
 class FunctionType(Type):
+    """The type of a computation. It prints as `(parameter -> result)`.
+
+    `parameter` is None for a computation that takes no argument.
+    """
+
     parameter: Type | None
     result: Type
 
@@ -155,15 +186,20 @@ class FunctionType(Type):
 
 
 def type_at_server(member: Any) -> FederatedType:
+    """Returns the type of a value of type `member` that is placed at the server."""
     return FederatedType(member, SERVER)
 
 
 def type_at_clients(member: Any) -> FederatedType:
+    """Returns the type of a value placed at the clients, each of which holds its own `member`."""
     return FederatedType(member, CLIENTS)
 
 
 def to_type(spec: Any) -> Type:
-    """Reads a type, a dtype, a (dtype, shape) pair, or a dict, tuple or list of those."""
+    """Returns the type that `spec` describes.
+
+    `spec` is a type, a dtype, a `(dtype, shape)` pair, or a dict, tuple or list of such specs.
+    """
     if isinstance(spec, Type):
         return spec
     if isinstance(spec, type | np.dtype | str):
@@ -178,6 +214,7 @@ def to_type(spec: Any) -> Type:
 
 
 def leaf_types(whole: Type | None) -> list[Type]:
+    """Returns the types of the graph values that a value of the type `whole` is flattened into."""
     match whole:
         case None:
             return []
@@ -191,13 +228,13 @@ def leaf_types(whole: Type | None) -> list[Type]:
     return [whole]
 
 
-# The leaves of a wide table have few different types, so they share one object for each.
+# The leaves of a wide table have few distinct types, so equal types share one object.
 sequence_of = functools.lru_cache(maxsize=256)(SequenceType)
 _placed = functools.lru_cache(maxsize=256)(FederatedType)
 
 
 def tensor_within(leaf: Type) -> TensorType:
-    """The tensor type inside a leaf's sequences and placement."""
+    """Returns the tensor type inside a leaf's sequences and placement."""
     while not isinstance(leaf, TensorType):
         assert isinstance(leaf, SequenceType | FederatedType)
         leaf = leaf.element if isinstance(leaf, SequenceType) else leaf.member
@@ -205,7 +242,7 @@ def tensor_within(leaf: Type) -> TensorType:
 
 
 def is_assignable(target: Type, source: Type) -> bool:
-    """Whether every value of type `source` is a value of type `target`."""
+    """Returns whether every value of type `source` is also a value of type `target`."""
     match target, source:
         case TensorType(dtype, shape), TensorType():
             return dtype == source.dtype and shape_fits(shape, source.shape)
@@ -228,6 +265,7 @@ def is_assignable(target: Type, source: Type) -> bool:
 
 
 def shape_fits(target: Dims | None, source: Dims | None) -> bool:
+    """Returns whether every tensor of the shape `source` also has the shape `target`."""
     if target is None or source is None:
         return target is None
     return len(target) == len(source) and all(

@@ -25,7 +25,7 @@ def test_only_a_statistic_can_be_updated(name):
         net.update(name, x.mean(0))
         return (x - net.statistic("mean", np.zeros(3))) * net.weight("scale", (3,), 1.0)
 
-    with pytest.raises(TypeError, match=f"updates '{name}', which is no statistic"):
+    with pytest.raises(TypeError, match=f"updates '{name}', which is not one of its statistics"):
         build_model(model, ROWS, 3)
 
 

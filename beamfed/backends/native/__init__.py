@@ -1,7 +1,7 @@
-"""The C kernels, which run a whole function while other threads have Python's lock.
+"""The C kernels, which run a whole function without holding Python's global interpreter lock.
 
-They are an optional extension, built when beamfed is installed. Their last bits differ from those
-of NumPy's kernels, so a run keeps to the kernels that it began with.
+They are an optional extension, which is built when beamfed is installed. Their results differ from
+those of NumPy's kernels in the last bits, so a run keeps the kernels that it began with.
 """
 
 import contextlib
@@ -15,7 +15,10 @@ NUMPY_KERNELS = "numpy"
 
 @functools.cache
 def installed_kernels() -> str:
-    """The name of the C kernels, such as `c1`, if they were built and can run on this processor."""
+    """Returns the C kernels' name, such as `c1`, or `numpy` if they cannot be used here.
+
+    They can be used if they were built, and if this processor can run them.
+    """
     with contextlib.suppress(ImportError):
         from beamfed.backends.native import machine
 
@@ -24,6 +27,7 @@ def installed_kernels() -> str:
 
 
 def kernels_for_new_run(backend: str) -> str:
+    """Returns the name of the kernels that a new run uses. `BEAMFED_KERNELS` can force NumPy's."""
     wanted = os.environ.get("BEAMFED_KERNELS", "")
     if wanted not in ("", NUMPY_KERNELS):
         raise InputError(f"BEAMFED_KERNELS is {wanted!r}. Set it to numpy, or leave it unset.")
@@ -31,7 +35,10 @@ def kernels_for_new_run(backend: str) -> str:
 
 
 def backend_with(kernels: str, backend: str) -> str:
-    """What to give `compile_function`. Raises if this process lacks the kernels."""
+    """Returns the backend to pass to `compile_function` for a run that uses these kernels.
+
+    It raises an `InputError` if this process does not have the kernels.
+    """
     if kernels == NUMPY_KERNELS:
         return backend
     if (installed := installed_kernels()) != kernels:

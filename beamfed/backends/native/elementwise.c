@@ -9,7 +9,7 @@
 
 Loop exp_of_floats;
 
-/* Its axes, from the one with the longest stride to the one with the shortest. */
+/* Lists the axes of `x` in `order`, from the longest stride to the shortest. */
 static void order_axes(const Value *x, int *order) {
     EACH(axis, x->rank) {
         int at = axis;
@@ -24,7 +24,9 @@ static void walk(Loop loop, int count, const Value *operands, const Value *lead)
     Size shape[MAX_RANK] = {1}, strides[MAX_RANK][MAX_OPERANDS] = {{0}}, place[MAX_RANK] = {0};
     int order[MAX_RANK], rank = 0;
     order_axes(lead, order);
-    for (int i = lead->rank; i--;) { /* the innermost first; axes that continue one merge into it */
+    /* Start at the innermost axis, and merge each axis that continues the previous one in memory.
+     */
+    for (int i = lead->rank; i--;) {
         Size axis = order[i], length = lead->shape[axis];
         if (length == 0) return;
         if (length == 1) continue;
@@ -57,7 +59,7 @@ LOOP(copy_items) {
     else EACH(i, n) memcpy(target + i * to, source + i * from, itemsize);
 }
 
-/* The source is broadcast. False if it cannot be. */
+/* Copies `source` into `target`, with broadcasting. Returns false if they do not fit. */
 bool copy_into(const Value *target, const Value *source) {
     Value operands[] = {*source, *target};
     if (source->type != target->type || !broadcast(source, target->rank, target->shape, operands))
@@ -73,7 +75,8 @@ static bool is_spread(const Value *x) {
     return false;
 }
 
-/* The result lies in memory as its first whole input does, and in that input's place if it may. */
+/* Applies the loop element by element. The result has the memory layout of the first input that is
+ * not broadcast, and reuses an input's buffer if one may be overwritten. */
 static Outcome map(Loop loop, const Node *node, Value **in, Value *out) {
     Size count = node->inputs.count, shape[MAX_RANK], strides[MAX_RANK];
     Value operands[MAX_OPERANDS], *lead = NULL;
@@ -185,7 +188,7 @@ Outcome cast(const Node *node, Value **in, Value *out) {
     return map(loop, node, in, out);
 }
 
-/* Folds `x` into `out`, which has the rank of `x` or less, and is broadcast against it. */
+/* Reduces `x` into `out`, which must broadcast to the shape of `x`. */
 static Outcome fold(Loop loop, const Value *x, Value *out) {
     Value operands[] = {*out, *x, *out};
     if (!broadcast(out, x->rank, x->shape, &operands[0])) return DECLINED;
@@ -194,7 +197,8 @@ static Outcome fold(Loop loop, const Value *x, Value *out) {
     return DONE;
 }
 
-/* The attributes are a mask of the reduced axes, whether they stay, and the identity's bytes. */
+/* The attributes are a bit mask of the reduced axes, whether those axes are kept with length 1, and
+ * the bytes of the reduction's identity. */
 Outcome reduce(const Node *node, Value **in, Value *out) {
     Size axes = node->attrs.at[0], shape[MAX_RANK];
     Value start = {TENSOR, node->type, 0, node->itemsize, .data = (char *)&node->attrs.at[2]};
@@ -217,7 +221,8 @@ Outcome sum_to(const Node *node, Value **in, Value *out) {
     return fold(node->loop, in[0], out);
 }
 
-#define LANES 8 /* partial results, which let the compiler vectorize without reordering a sum */
+/* The number of partial results. They let the compiler vectorize without reordering operations. */
+#define LANES 8
 
 AVX2 static float largest_of(const float *x, Size count) {
     float most[LANES], found = x[0];
@@ -230,7 +235,7 @@ AVX2 static float largest_of(const float *x, Size count) {
     return found;
 }
 
-/* The loop is NumPy's addition, which sums pairwise, as a large vocabulary needs. */
+/* `add` is NumPy's addition loop. It sums pairwise, which a large vocabulary needs for accuracy. */
 AVX2 static void cross_entropy_rows(Loop add, const float *logits, const int32_t *labels, Size rows,
                                     Size classes, float *loss, float *slopes) {
     EACH(row, rows) {

@@ -3,10 +3,12 @@
 
 #include <math.h>
 
-#define MOST_POOLED 64 /* pixels in a window */
-#define MOST_SPARSE (1 << 20) /* elements of an image or a filter, which are read many times */
+#define MOST_POOLED 64 /* the most pixels in a pooling window */
+/* The most elements that an image or a filter may have in the sparse gradients, which read them
+ * many times. */
+#define MOST_SPARSE (1 << 20)
 
-/* As `Window` in windows.py has worked it out. Each pair is for the height and the width. */
+/* The geometry that `Window` in windows.py has computed. Each pair is (height, width). */
 typedef struct {
     Size image[2], size[2], strides[2], dilations[2], before[2], after[2], out[2];
 } Window;
@@ -26,7 +28,7 @@ static Value without_padding(const Value *padded, const Size *before, const Size
     return along(&rows, 2, before[1], sides[1]);
 }
 
-/* Contiguous images with zeros around them. */
+/* Makes `out` the contiguous images, padded with zeros. */
 static bool pad(const Value *x, const Size *before, const Size *after, Value *out) {
     Size sides[2];
     EACH(i, 2) sides[i] = before[i] + x->shape[1 + i] + after[i];
@@ -37,7 +39,7 @@ static bool pad(const Value *x, const Size *before, const Size *after, Value *ou
     return copy_into(&inside, x);
 }
 
-/* Makes `patches` the matrix that has a row for each output pixel, with all that the pixel sees. */
+/* Makes `patches` a matrix with a row for each output pixel, which holds its window's pixels. */
 static void list_patches(Matrix *patches, const Value *padded, const Window *w) {
     const Size *step = padded->strides;
     patches->data = (float *)padded->data;
@@ -76,8 +78,9 @@ Outcome convolve(const Node *node, Value **in, Value *out) {
     return convolve_in(window_of(node), in[0], in[1], out);
 }
 
-/* Behind max pooling, at most a quarter of the output's gradient is not zero, and a ReLU halves
- * that. Both gradients then visit only those elements, and take a row of the window at a time. */
+/* Returns whether to use the sparse gradients. If max pooling follows a convolution, at most a
+ * quarter of `dy` is nonzero, and a ReLU halves that. The sparse gradients visit only the nonzero
+ * elements, and take one row of the window at a time. */
 AVX2 static bool is_sparse(const Window *w, const Value *dy, Size channels) {
     Size count = size_of(dy), nonzero = 0, run = w->size[1] * channels;
     if (w->dilations[1] != 1 || run < 48 || !is_contiguous(dy) || !count) return false;
@@ -92,7 +95,7 @@ AVX2 static bool is_sparse(const Window *w, const Value *dy, Size channels) {
     return 4 * nonzero <= count && area * channels <= MOST_SPARSE && filter <= MOST_SPARSE;
 }
 
-/* Lists those of `count` weights, `step` apart, that are not zero. Returns how many they are. */
+/* Reads `count` weights that are `step` apart, and lists the nonzero ones. Returns their number. */
 static inline Size list_terms(const float *weights, Size step, const Size *offsets, Size count,
                               Term *terms) {
     Size found = 0;
@@ -106,7 +109,8 @@ static inline Size list_terms(const float *weights, Size step, const Size *offse
     return found;
 }
 
-/* The room that the two need: the filter with its outputs first, and lists for one image. */
+/* Scratch memory for both sparse gradients: the filter with its output channels first, and the
+ * lists of terms for one image. */
 typedef struct {
     Value filter, lists;
     Size *pixels, *rows, *ends; /* where each window starts, and each output's filter */
@@ -192,7 +196,8 @@ static Outcome sparse_to_filter(const Window *w, const Value *x, const Value *dy
     return is_ready ? DONE : DECLINED;
 }
 
-/* With no stride, it is a convolution of the output's gradient with the filter turned around. */
+/* Computes the gradient for the input. With strides of 1, that is a convolution of the output's
+ * gradient with the flipped filter. */
 Outcome convolve_to_input(const Node *node, Value **in, Value *out) {
     const Window *w = window_of(node);
     Window back = *w;
@@ -236,7 +241,7 @@ Outcome convolve_to_filter(const Node *node, Value **in, Value *out) {
     return is_ready ? DONE : DECLINED;
 }
 
-/* Lists where each pixel starts that an output's window covers, and returns how many they are. */
+/* Lists the offsets of the pixels that one output's window covers, and returns their number. */
 static inline Size list_seen(const Window *w, Size image, Size row, Size column, Size channels,
                              Size *seen) {
     Size top = row * w->strides[0] - w->before[0], left = column * w->strides[1] - w->before[1];
@@ -251,7 +256,8 @@ static inline Size list_seen(const Window *w, Size image, Size row, Size column,
 
 #define EACH_OUTPUT EACH(image, count) EACH(row, w->out[0]) EACH(column, w->out[1])
 
-/* Both loops take a vector of channels through a whole window, so that it stays in a register. */
+/* `pool` and `unpool` take eight channels at a time through a whole window, so that the running
+ * result stays in a register. */
 AVX2 static void pool(const Window *w, Size count, Size channels, const float *x, float *y) {
     Size seen[MOST_POOLED];
     EACH_OUTPUT {
@@ -281,11 +287,11 @@ Outcome max_pool(const Node *node, Value **in, Value *out) {
     return DONE;
 }
 
-/* Of equal maxima in a window, the first takes the gradient, and leaves none for the others. */
+/* If a window has equal maxima, the first gets the whole gradient. */
 AVX2 static void unpool(const Window *w, Size count, Size channels, const float *x, const float *y,
                         const float *dy, float *dx) {
     Size seen[MOST_POOLED], each = w->image[0] * w->image[1] * channels;
-    bool is_tiled = true; /* then each pixel is in just one window */
+    bool is_tiled = true; /* whether each pixel is in exactly one window */
     EACH(i, 2)
         is_tiled &= w->strides[i] == w->size[i] &&
                     w->out[i] * w->size[i] >= w->before[i] + w->image[i];

@@ -1,4 +1,4 @@
-/* Ops that move a tensor's elements into a new one, and those that make indices. */
+/* Ops that copy a tensor's elements into a new tensor, and ops that make indices. */
 #include "machine.h"
 
 static Outcome outcome(bool is_done) { return is_done ? DONE : DECLINED; }
@@ -46,7 +46,8 @@ Outcome unslice(const Node *node, Value **in, Value *out) {
     return outcome(sliced(out, node->attrs.at + rank, &part) && copy_into(&part, in[0]));
 }
 
-/* The indices as contiguous places from 0 to below `length`. False if one is out of range. */
+/* Copies the indices to a contiguous array, and resolves negative indices. Returns false if an
+ * index is out of range. */
 static bool read_places(const Value *indices, Size length, Value *out) {
     Value given;
     if (!make_contiguous(indices, &given)) return false;
@@ -60,14 +61,14 @@ static bool read_places(const Value *indices, Size length, Value *out) {
     return is_valid;
 }
 
-/* The shape of `x[indices]`, and its rank. */
+/* Writes the shape of `x[indices]` to `shape`, and returns its rank. */
 static int taken_shape(const Value *x, const Value *indices, Size *shape) {
     EACH(axis, indices->rank) shape[axis] = indices->shape[axis];
     EACH(axis, x->rank - 1) shape[indices->rank + axis] = x->shape[axis + 1];
     return indices->rank + x->rank - 1;
 }
 
-/* This and the next work along the first axis. */
+/* `gather` and `scatter_add` work only along the first axis. */
 Outcome gather(const Node *node, Value **in, Value *out) {
     Value places = {NOTHING}, table = {NOTHING}, row = row_of(in[0], 0);
     Size shape[2 * MAX_RANK], bytes = size_of(&row) * node->itemsize, count = size_of(in[1]);
@@ -131,7 +132,7 @@ static int compare_ranked(const void *first, const void *second) {
     return a->key == b->key ? a->place - b->place : a->key < b->key ? -1 : 1;
 }
 
-/* Of random bits along the last axis, which is how rows are shuffled. */
+/* Sorts uint64 keys along the last axis. Rows are shuffled by sorting random bits. */
 Outcome argsort(const Node *node, Value **in, Value *out) {
     Size length = in[0]->shape[in[0]->rank - 1], total = size_of(in[0]);
     Value line;

@@ -1,17 +1,18 @@
-/* The module: a `Program` is built from what `program.py` writes, and called like a function. */
+/* The extension module. `program.py` builds a `Program`, which is then called like a function. */
 #define IMPORTS_NUMPY
 #include "machine.h"
 
 #include <numpy/ufuncobject.h>
 
-/* A run records this. Raise it whenever a kernel's bits or the layout of a node change. */
+/* Each run records this version. Increase it whenever a kernel's results change in any bit, or the
+ * layout of a node changes. */
 #define VERSION 1
 
 typedef struct Program {
     PyObject_HEAD
-    PyObject *description; /* which owns all that the nodes point to */
+    PyObject *description; /* owns everything that the nodes point to */
     Size slots, node_count;
-    Numbers is_donated, results; /* the first has an entry for each parameter */
+    Numbers is_donated, results; /* `is_donated` has an entry for each parameter */
     Value constants;
     Node *nodes;
 } Program;
@@ -44,7 +45,7 @@ static Outcome fall_back(const Node *node, Value **in, Value *out) {
     return is_done ? DONE : FAILED;
 }
 
-/* Kernels rely on this: each input is a tensor of the dtype and rank that the graph declares. */
+/* Checks that each input is a tensor of the declared dtype and rank, which the kernels rely on. */
 static bool is_as_declared(const Node *node, Value **in) {
     EACH(i, node->declared.count / 2)
         if (in[i]->kind != TENSOR || in[i]->type != node->declared.at[2 * i] ||
@@ -53,7 +54,8 @@ static bool is_as_declared(const Node *node, Value **in) {
     return true;
 }
 
-/* The frame starts with the arguments. A node's outputs have consecutive slots. */
+/* Runs all of the nodes, and returns false if one fails. The frame starts with the arguments, and
+ * each node's outputs have consecutive slots. */
 static bool run_nodes(const Program *program, Value *frame, Value **in) {
     EACH(n, program->node_count) {
         const Node *node = &program->nodes[n];
@@ -71,7 +73,7 @@ static bool run_nodes(const Program *program, Value *frame, Value **in) {
     return true;
 }
 
-/* A frame, followed by room for pointers to any node's inputs or to the results. */
+/* Allocates a frame, followed by room for pointers to any node's inputs or to the results. */
 static Value *new_frame(const Program *program) {
     Size most = program->results.count;
     EACH(n, program->node_count)
@@ -87,7 +89,8 @@ static void clear_frame(const Program *program, Value *frame) {
     EACH(slot, program->slots) release(&frame[slot]);
 }
 
-/* The inputs are the carry, the sequences, and then the values that every step sees. */
+/* Runs a loop. The inputs are the carry, the sequences, and then the values that all steps share.
+ */
 static Outcome scan(const Node *node, Value **in, Value *out) {
     const Program *body = node->body;
     Size carried = node->attrs.at[0], end = carried + node->attrs.at[1];
@@ -139,7 +142,8 @@ static PyObject *call(Program *program, PyObject *arguments, PyObject *keywords)
     for (Size i = 0; is_sound && i < program->is_donated.count; i++)
         is_sound =
             from_python(PyTuple_GET_ITEM(arguments, i), program->is_donated.at[i], frame + i);
-    /* Freeing an argument's buffer takes Python's lock, so we hold them all until the end. */
+    /* Freeing an argument's buffer needs Python's lock, so we keep each argument that is not
+     * donated until the end. */
     Value held = {NOTHING};
     if ((is_sound = is_sound && allocate_list(&held, program->is_donated.count))) {
         EACH(i, held.shape[0])
@@ -170,7 +174,7 @@ static const struct {
     KERNEL(slice), KERNEL(split), KERNEL(stack), KERNEL(sum_to), KERNEL(ufunc), KERNEL(unslice),
 };
 
-/* NumPy's inner loop for inputs and an output of these dtypes. Its `run` is null if it has none. */
+/* Returns a ufunc's inner loop for these dtypes. The loop's `run` is null if there is none. */
 static Loop loop_of(PyObject *function, int input_type, int output_type) {
     const PyUFuncObject *ufunc = (PyUFuncObject *)function;
     EACH(i, ufunc->ntypes) {

@@ -1,8 +1,9 @@
-/* A small machine that runs a function's nodes one after another, without Python's lock.
+/* A small interpreter that runs a function's nodes in order, without Python's global interpreter
+ * lock. The values of one call live in a frame, which has a numbered slot for each value.
  *
- * A kernel here handles only the common case of its op. Otherwise, and on any input that is wrong,
- * it declines before it has changed anything. The machine then takes the lock and calls the op's
- * NumPy kernel, which computes the result or raises the usual error.
+ * A kernel here handles only the common case of its op. In any other case, and on any invalid
+ * input, it declines before it has changed anything. The interpreter then takes the lock and calls
+ * the op's NumPy kernel, which computes the result or raises the usual error.
  */
 #define PY_SSIZE_T_CLEAN
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
@@ -16,14 +17,15 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-/* Linux only, so that the kernels which a driver stages also run on a cluster's workers. */
+/* The kernels are built only for Linux, so that those which a driver stages can also run on a
+ * cluster's workers. */
 #if !defined(__x86_64__) || !defined(__linux__)
 #error "The C kernels are for Linux on x86-64. Elsewhere beamfed computes with NumPy alone."
 #endif
 #include <immintrin.h>
 #define AVX2 __attribute__((target("avx2,fma")))
 
-/* A vector of eight floats, or of the first `count` if that is less. */
+/* These load or store a vector of eight floats, or only its first `count` if that is fewer. */
 #define FIRST_LANES(count) \
     _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
 #define LOAD_FEW(at, count) \
@@ -39,26 +41,28 @@
 
 typedef npy_intp Size;
 
-/* Memory that values share. It is Python's if it has an owner, and otherwise follows this head. */
+/* Reference-counted memory that values share. If it has an owner, the memory belongs to that Python
+ * object. Otherwise the memory directly follows this header. */
 typedef struct {
     atomic_long references;
     PyObject *owner;
     bool is_writable;
-    Size items; /* of a list */
+    Size items; /* the number of values in it, if it holds a list */
 } Buffer;
 
-typedef enum { NOTHING, TENSOR, LIST, OBJECT } Kind; /* an object is opaque, as text is */
+/* An OBJECT is a Python object that the kernels cannot read, such as an array of text. */
+typedef enum { NOTHING, TENSOR, LIST, OBJECT } Kind;
 
 typedef struct {
     Kind kind;
-    int type, rank; /* NumPy's number for the dtype */
+    int type, rank; /* `type` is NumPy's number for the dtype */
     Size itemsize;
     Buffer *buffer;
     char *data;
     Size shape[MAX_RANK], strides[MAX_RANK]; /* strides are in bytes */
 } Value;
 
-/* An inner loop, as NumPy's ufuncs have them. */
+/* An inner loop, with the same signature as those of NumPy's ufuncs. */
 typedef struct {
     void (*run)(char **operands, const Size *count, const Size *strides, void *data);
     void *data;
@@ -76,10 +80,10 @@ typedef Outcome Kernel(const Node *node, Value **in, Value *out);
 struct Node {
     Kernel *kernel;
     Numbers inputs, outputs, freed; /* slots in the frame; a constant's is negative */
-    Numbers is_last_use;            /* for each input */
+    Numbers is_last_use;            /* for each input, whether nothing reads it afterwards */
     Numbers declared;               /* each input's dtype and rank, if all must be tensors */
     Numbers attrs;
-    int type;                       /* of the first output */
+    int type;                       /* the dtype of the first output */
     Size itemsize;
     Loop loop;
     struct Program *body;

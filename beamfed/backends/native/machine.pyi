@@ -15,4 +15,7 @@ class Program:
     def __call__(self, *arguments: Any) -> list[Any]: ...
 
 def allow_avx512(is_allowed: bool, /) -> bool:
-    """Whether products now use it. The tests turn it off, to show that it changes no bit."""
+    """Allows or forbids AVX-512 in products, and returns whether they now use it.
+
+    The tests turn it off, to show that it changes no bit of the results.
+    """

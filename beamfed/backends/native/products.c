@@ -1,15 +1,19 @@
-/* Matrix products of the sizes that one client's step has.
+/* Matrix products of the small sizes that occur in one client's training step.
  *
- * BLAS spends most of such a product on repacking both operands. Here the left one is read where
- * it lies, through lists of offsets, so a convolution is a product too and needs no copy of its
+ * BLAS spends most of such a product on repacking both operands. Here the left operand is read in
+ * place, through lists of offsets. So a convolution is a product too, and needs no copy of its
  * patches.
+ *
+ * In `c = a b`, `c` is height by width, and the inner dimension is the depth. A panel is a part of
+ * `b` that is copied into contiguous memory. A tile is a few rows of `a` times a panel, summed in
+ * registers. A block is the part of `c` that is finished before the next part is begun.
  */
 #include "machine.h"
 
-#define ROWS 6      /* of a tile */
-#define DEPTH 128   /* of a panel, which then fits the first cache */
-#define HEIGHT 1020 /* of a block, whose unfinished sums then fit the second */
-#define CACHED (1 << 18) /* elements; a larger left operand is fetched ahead of its use */
+#define ROWS 6      /* the rows in a tile */
+#define DEPTH 128   /* the rows in a panel, so that it fits the L1 cache */
+#define HEIGHT 1020 /* the rows in a block, so that its partial sums fit the L2 cache */
+#define CACHED (1 << 18) /* a left operand with more elements than this is prefetched */
 #define SPAN 10     /* the vectors that `add_terms` sums at a time */
 #define WIDEST 64   /* the most columns that a panel has */
 #define LARGE 256   /* BLAS is as quick once all three sides are this long */
@@ -17,13 +21,14 @@
 
 bool uses_avx512;
 
+/* Returns whether the offsets are consecutive, so that their elements are contiguous. */
 static inline bool is_run(const Size *offsets, Size count) {
     Size differences = 0;
     EACH(i, count) differences |= offsets[i] - offsets[0] - i;
     return !differences;
 }
 
-/* Up to 8 by 8 elements of a matrix, usually a transposed one, into rows that are `step` apart. */
+/* Copies up to 8 by 8 elements of a matrix, usually a transposed one, into rows `step` apart. */
 AVX2 static inline void copy_square(Matrix x, Size height, Size width, float *out, Size step) {
     if (height < 8 || !is_run(x.rows, 8)) {
         EACH(i, height) EACH(j, width) out[i * step + j] = x.data[x.rows[i] + x.columns[j]];
@@ -69,7 +74,9 @@ AVX2 static inline void copy_square(Matrix x, Size height, Size width, float *ou
 #define STORE_SOME STORE_FEW
 #include "tiles.h"
 
-/* Makes room for the lists of offsets, which the caller fills. It then releases `memory`. */
+/* Allocates the scratch memory and the lists of offsets. The caller fills the lists, and later
+ * releases `memory`. Returns false if the product is empty, is large enough for BLAS, or gets no
+ * memory. */
 bool begin_product(Product *p, Size height, Size depth, Size width) {
     Size shortest = LESSER(height, LESSER(depth, width)), longer = height > width ? height : width;
     Size scratch = (DEPTH + LESSER(HEIGHT, longer)) * WIDEST * sizeof(float);
@@ -83,7 +90,7 @@ bool begin_product(Product *p, Size height, Size depth, Size width) {
     return true;
 }
 
-/* Where each element of a float array of this shape and these strides lies, in C's order. */
+/* Lists the offset of each element of a float array with this shape and strides, in C order. */
 AVX2 void list_offsets(Size *offsets, int rank, const Size *shape, const Size *strides) {
     Size count = 1;
     offsets[0] = 0;
@@ -101,7 +108,7 @@ static bool starts_with_run(const Size *offsets, Size count) {
     return is_run(offsets, LESSER(count, 8));
 }
 
-/* Roughly in cycles: the arithmetic on whole vectors, the packing, and the writing. */
+/* Estimates a product's cycles: the arithmetic on whole vectors, packing `b`, and writing `c`. */
 static double cost_of(const Product *p) {
     double vectors = (p->width + 15) / 16;
     return vectors * p->depth * (p->height * (vectors < 2 ? 0.7 : 0.5)) +
@@ -109,7 +116,7 @@ static double cost_of(const Product *p) {
            vectors * p->height * (starts_with_run(p->c.columns, p->width) ? 1 : 24);
 }
 
-/* The transposed product gives the same bits, so the quicker of the two is taken. */
+/* Computes the product or its transpose, whichever is quicker. Both give the same bits. */
 void multiply(const Product *p) {
     Product other = *p;
     other.a = transposed(p->b), other.b = transposed(p->a), other.c = transposed(p->c);
@@ -135,7 +142,7 @@ AVX2 static float dot(const float *a, const float *b, Size count) {
     return total;
 }
 
-/* Matrix number `index` of a stack. */
+/* Returns the start of the matrix at position `index` in a stack. */
 static float *matrix_at(const Value *x, Size index) {
     char *data = x->data;
     for (int axis = x->rank - 2; axis--; index /= x->shape[axis])
@@ -143,7 +150,7 @@ static float *matrix_at(const Value *x, Size index) {
     return (float *)data;
 }
 
-/* Gives both operands the transposes that the attributes ask for, and one stack. */
+/* Transposes the operands as the attributes ask, and broadcasts their stacks to the same shape. */
 static bool align(const Node *node, Value **in, Value *a, Value *b, Size *result_shape) {
     int rank = in[0]->rank > in[1]->rank ? in[0]->rank : in[1]->rank, last = rank - 1;
     Value *views[] = {a, b};
@@ -172,7 +179,7 @@ static void list_matrix(Matrix matrix, const Value *x, int row_axes) {
 static Outcome multiply_stacks(const Value *a, const Value *b, const Value *c, const float *scale) {
     int last = c->rank - 1;
     Size count = 1, height = c->shape[last - 1], depth = a->shape[last], width = c->shape[last];
-    bool shares_b = true; /* then the whole stack is one tall product */
+    bool shares_b = true; /* if the stack shares one `b`, it is one tall product */
     EACH(axis, last - 1) count *= c->shape[axis], shares_b &= !b->strides[axis];
     if (!size_of(c) || !depth) {
         if (!scale) fill_zeros(c);
@@ -218,7 +225,7 @@ Outcome add_product(const Node *node, Value **in, Value *out) {
         *out = shared(in[0]);
     else if (!allocate(out, NPY_FLOAT32, 4, a.rank, shape))
         return DECLINED;
-    else if (is_zero(in[0]) && *(float *)in[3]->data == 1) /* as a group's first totals are */
+    else if (is_zero(in[0]) && *(float *)in[3]->data == 1) /* a group's totals start at zero */
         return multiply_stacks(&a, &b, out, NULL);
     else if (!copy_into(out, in[0]))
         return DECLINED;

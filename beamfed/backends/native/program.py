@@ -1,4 +1,4 @@
-"""Turns a function into a program for the machine, which `machine.h` describes."""
+"""Compiles a function into a program for the C interpreter, which `machine.h` describes."""
 
 import functools
 from collections import Counter
@@ -40,7 +40,7 @@ class _Node(NamedTuple):
 
 
 def compile_function(function: Function, donate: Collection[int] = ()) -> Compiled:
-    """A donated argument may be read-only here. It is then left alone."""
+    """Compiles a function. A donated argument may be read-only, and is then left unchanged."""
     return _program(simplify(function), donate)
 
 
@@ -67,9 +67,13 @@ def _program(function: Function, donate: Collection[int] = ()) -> machine.Progra
 
 
 def _node(op: Operation, slots: dict[Output, int], first: int, ending: set[Output]) -> _Node:
-    """Its outputs have slots from `first`. No later node reads the values in `ending`."""
+    """Describes one node for the C interpreter.
+
+    The node's outputs take the slots from `first` on. `ending` holds the values that no later node
+    reads.
+    """
     if op.definition.kernel is None:
-        raise ValueError(f"{op} has no value: feed it.")
+        raise ValueError(f"{op} has no value. Give it one in the feeds.")
     call, attrs, uses = call_for(op) or Call(""), dict(op.attrs), Counter(op.inputs)
     body = _program(attrs["body"]) if op.definition is SCAN else None
     if body:
@@ -92,7 +96,7 @@ def _node(op: Operation, slots: dict[Output, int], first: int, ending: set[Outpu
 
 
 class _Body:
-    """A loop's compiled body, as the NumPy kernel of a `Scan` expects it."""
+    """A loop's compiled body, in the form that the NumPy kernel of `Scan` expects."""
 
     def __init__(self, program: machine.Program, function: Function) -> None:
         self._program, self.results = program, function.results
@@ -103,7 +107,7 @@ class _Body:
 
 def _fall_back(op: Operation, attrs: dict[str, Any], inputs: list[Any]) -> list[Any]:
     try:
-        # Overflow is a value here, as on any accelerator: the algorithms test for it.
+        # Overflow silently gives inf or NaN, as on an accelerator. The algorithms test for those.
         with np.errstate(all="ignore"):
             return run_kernel(op, inputs, attrs)
     except Exception as error:

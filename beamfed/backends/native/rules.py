@@ -1,4 +1,7 @@
-"""Which C kernel computes a node, and with which numbers. Any other node is left to NumPy."""
+"""Chooses the C kernel for each node, and encodes the node's attributes as integers for it.
+
+A node that has no C kernel is left to its NumPy kernel.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -28,13 +31,16 @@ from beamfed.graph.ops.windows import Window
 from beamfed.graph.types import Dims, TensorType
 
 _MAX_RANK = 8
-_LONGEST = 2**40  # of an attribute, so that no arithmetic on one overflows in C
+# Bounds and sizes are capped at this, so that no arithmetic on them overflows in C.
+_LONGEST = 2**40
 
 
 class Call(NamedTuple):
+    """A C kernel's name, and the attributes that it is called with."""
+
     kernel: str
     attrs: Sequence[int | None] = ()
-    ufunc: np.ufunc | None = None  # whose inner loop the kernel runs
+    ufunc: np.ufunc | None = None  # the ufunc whose inner loop the kernel runs
     takes_tensors: bool = True
 
 
@@ -51,7 +57,7 @@ def call_for(op: Operation) -> Call | None:
 
 
 def _is_plain(value: Output) -> bool:
-    """A tensor of numbers whose rank is known."""
+    """Returns whether the value is a numeric or boolean tensor, of a known rank that C accepts."""
     kind = value.type
     if not isinstance(kind, TensorType) or kind.shape is None:
         return False
@@ -108,7 +114,7 @@ def _along_first_axis(kernel: str) -> Rule:
     return rule
 
 
-def _shuffle(op: Operation) -> Call | None:
+def _argsort_of_keys(op: Operation) -> Call | None:
     keys = op.inputs[0]
     fits = keys.dtype == np.uint64 and _axis(op, "axis") == keys.ndim - 1
     return Call("argsort") if fits else None
@@ -132,7 +138,8 @@ def _reduction(ufunc: np.ufunc) -> Rule:
 def _ufunc(op: Operation) -> Call | None:
     ufunc = op.definition.kernel
     assert isinstance(ufunc, np.ufunc)
-    # The loop for integers raises by itself, on a negative exponent.
+    # NumPy's integer power loop raises a Python error for a negative exponent, so C must not call
+    # it.
     raises = ufunc is np.power and op.outputs[0].dtype.kind != "f"
     return None if raises else Call("ufunc", ufunc=ufunc)
 
@@ -150,7 +157,7 @@ def _cross_entropy(op: Operation) -> Call | None:
 
 
 def _windowed(kernel: str, image: Dims | None, size: Dims | None, op: Operation) -> Call | None:
-    """The attributes are the fields of `Window` in images.c."""
+    """Returns the call of a kernel on images, whose attributes are `Window` of images.c."""
     if image is None or size is None or None in (*image[1:], *size):
         return None
     geometry = {n: op.attrs[n] for n in ("strides", "padding", "dilations") if n in op.attrs}
@@ -219,5 +226,5 @@ _FOR_TENSORS: dict[OpDef, Rule] = {
     shapes.SIZE: _size,
     shapes.SQUEEZE: _squeeze,
     shapes.TRANSPOSE: lambda op: Call("rearrange", op.attrs["perm"]),
-    sorting.ARGSORT: _shuffle,
+    sorting.ARGSORT: _argsort_of_keys,
 }

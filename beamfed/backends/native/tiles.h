@@ -1,20 +1,23 @@
-/* The inside of a matrix product. products.c includes it once for each width of vector.
+/* The inner loops of a matrix product. products.c includes this file once for AVX2 and once for
+ * AVX-512, and defines the terms panel, tile and block.
  *
- * Every element is the same chain of fused multiply-adds at either width, so the bits are too.
+ * Each element is computed by the same chain of fused multiply-adds at either vector width, so both
+ * widths give the same bits.
  */
 #define COLUMNS (VECTORS * LANES)
 typedef float NAMED(Vector) __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 #define Vector NAMED(Vector)
 #define INLINE TARGET static inline __attribute__((always_inline))
 
-/* Some rows of `a` times a panel. The sizes are constants here, so the sums stay in registers. */
+/* Multiplies some rows of `a` by a panel. The sizes are constants once this is inlined, so the sums
+ * stay in registers. */
 INLINE void NAMED(tile)(int rows, int vectors, Matrix a, Size depth, const Vector *panel,
                         bool is_first, bool is_large, Vector *sums) {
     Vector sum[ROWS][VECTORS] = {0};
     const float *start[ROWS];
     UNROLLED EACH(i, rows) start[i] = a.data + a.rows[i];
     Size step = rows > 1 ? a.rows[1] - a.rows[0] : 0;
-    const float *later = start[0] + 24 * step; /* the rows of a tile that comes soon */
+    const float *later = start[0] + 24 * step; /* the rows of a later tile, to prefetch */
     EACH(k, depth) {
         Size column = a.columns[k];
         if (is_large) __builtin_prefetch(later + (k & 7) * step + column, 0, 2);
@@ -29,7 +32,7 @@ INLINE void NAMED(tile)(int rows, int vectors, Matrix a, Size depth, const Vecto
     }
 }
 
-/* Copies some rows and columns of `b` side by side, and pads each row to whole vectors. */
+/* Copies a part of `b` into a contiguous panel, and pads each row to whole vectors. */
 INLINE void NAMED(pack)(int vectors, Matrix b, Size depth, Size width, bool is_run, Vector *panel) {
     if (is_run) {
         EACH(k, depth) {
@@ -70,7 +73,7 @@ INLINE void NAMED(finish)(int vectors, const Product *p, Matrix c, Size rows, Si
     }
 }
 
-/* The block of `c` that has `height` rows from `top`, and `width` columns from `left`. */
+/* Computes the block of `c` with `height` rows from `top`, and `width` columns from `left`. */
 INLINE void NAMED(block)(int vectors, const Product *p, Size top, Size height, Size left,
                          Size width, Vector *panel, Vector *sums) {
     bool reads_run = is_run(p->b.columns + left, width);

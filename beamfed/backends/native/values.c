@@ -1,9 +1,11 @@
-/* Values, the memory that they share, and their way to and from Python. */
+/* Values, the memory that they share, and their conversion to and from Python objects. */
 #include "machine.h"
 
 #define ALIGNMENT 64
 #define MOST_BYTES ((Size)1 << 46)
-#define MOST_COPIED 4096 /* bytes; a copy is freed without the lock, unlike an array of Python's */
+/* An array of up to this many bytes is copied, because a copy can be freed without Python's lock.
+ */
+#define MOST_COPIED 4096
 
 static Buffer *new_buffer(Size bytes, PyObject *owner, bool is_writable) {
     Buffer *buffer = malloc(sizeof(Buffer) + ALIGNMENT + bytes);
@@ -53,7 +55,7 @@ bool has_shape(const Value *x, int rank, const Size *shape) {
     return x->rank == rank && !memcmp(x->shape, shape, rank * sizeof(Size));
 }
 
-/* A contiguous tensor. If there is no room for it, NumPy's kernel will say so. */
+/* Allocates a contiguous tensor. If that fails the kernel declines, and NumPy reports the error. */
 bool allocate(Value *out, int type, Size itemsize, int rank, const Size *shape) {
     if (rank > MAX_RANK) return false;
     Value x = {TENSOR, type, rank, itemsize};
@@ -108,7 +110,8 @@ static bool from_array(PyArrayObject *array, bool is_writable, Value *out) {
     return x.buffer;
 }
 
-/* False if memory ran out. The caller releases `out` even then. */
+/* Converts a Python object. Returns false if memory ran out, and the caller must release `out` even
+ * then. */
 bool from_python(PyObject *object, bool is_writable, Value *out) {
     if (PyArray_IsScalar(object, Number) || PyArray_IsScalar(object, Bool)) {
         PyObject *array = PyArray_FromScalar(object, NULL);
@@ -134,7 +137,7 @@ static void release_capsule(PyObject *capsule) {
     release_buffer(PyCapsule_GetPointer(capsule, NULL));
 }
 
-/* An array is writable only if nothing else shares its memory. */
+/* Converts a value to Python. An array is writable only if nothing else shares its memory. */
 PyObject *to_python(const Value *x) {
     if (x->kind == OBJECT) return Py_NewRef(x->buffer->owner);
     if (x->kind == LIST) {

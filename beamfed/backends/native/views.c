@@ -1,6 +1,7 @@
-/* Ops that see a tensor's memory in another shape, and copy nothing.
+/* Ops that return a view of a tensor's memory in another shape.
  *
- * The helpers give views that borrow their memory. Axes among the attributes are never negative.
+ * The helpers return views that borrow their memory, and hold no reference to it. An axis in a
+ * node's attributes is never negative.
  */
 #include "machine.h"
 
@@ -17,7 +18,7 @@ bool broadcast(const Value *x, int rank, const Size *shape, Value *view) {
     return true;
 }
 
-/* The next of `sizes` stands for each NONE. */
+/* Fills `shape` from `dims`, and replaces each NONE with the next value of `sizes`. */
 bool read_shape(Numbers dims, Value **sizes, Size *shape) {
     Size total = 1;
     EACH(axis, dims.count) {
@@ -106,7 +107,8 @@ Outcome broadcast_to(const Node *node, Value **in, Value *out) {
     return fits ? give(&view, out) : DECLINED;
 }
 
-/* Transposes, squeezes and expands. Each axis of the result names its source, or is NONE. */
+/* Transposes, squeezes and expands. The attributes give the input's axis for each axis of the
+ * result, or NONE for a new axis. */
 Outcome rearrange(const Node *node, Value **in, Value *out) {
     Value view = *in[0];
     unsigned kept = 0;

@@ -1,4 +1,4 @@
-"""NumPy's functions that are made of other ops, and so have their gradients for free."""
+"""NumPy's functions that are built from other ops, and so need no gradient rules of their own."""
 
 import math
 from collections.abc import Sequence
@@ -13,24 +13,32 @@ from beamfed.graph.ops.rules import as_value
 
 
 def log2(x: Value) -> Value:
+    """Returns the base-2 logarithm of each element."""
     return ew.log(x) / math.log(2)
 
 
 def log10(x: Value) -> Value:
+    """Returns the base-10 logarithm of each element."""
     return ew.log(x) / math.log(10)
 
 
 def isinf(x: Value) -> Value:
+    """Returns whether each element is positive or negative infinity."""
     return ew.logical_not(ew.logical_or(ew.isfinite(x), ew.isnan(x)))
 
 
 def logical_xor(x: Value, y: Value) -> Value:
+    """Returns whether exactly one of `x` and `y` is true, element by element."""
     return ew.not_equal(ew.cast(x, bool), ew.cast(y, bool))
 
 
 def nan_to_num(
     x: Value, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Value:
+    """Replaces each NaN with `nan`, and each infinity with `posinf` or `neginf`.
+
+    By default, the infinities become the dtype's highest and lowest finite values.
+    """
     x = as_value(x)
     if x.dtype.kind != "f":
         return x
@@ -41,7 +49,7 @@ def nan_to_num(
 
 
 def logsumexp(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
-    """`log(sum(exp(x)))` without overflow."""
+    """Returns `log(sum(exp(x)))` over the given axes, computed without overflow."""
     (x,) = rules.promote(x, at_least_float=True)
     top = ew.stop_gradient(reductions.max(x, axis, keepdims=True))
     top = ew.where(ew.isfinite(top), top, 0)
@@ -50,6 +58,7 @@ def logsumexp(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
 
 
 def logaddexp(x: Value, y: Value) -> Value:
+    """Returns `log(exp(x) + exp(y))` for each element, computed without overflow."""
     x, y = rules.promote(x, y, at_least_float=True)
     top = ew.stop_gradient(ew.maximum(x, y))
     top = ew.where(ew.isfinite(top), top, 0)
@@ -57,11 +66,16 @@ def logaddexp(x: Value, y: Value) -> Value:
 
 
 def count_nonzero(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """Returns the number of elements that are not zero over the given axes, as an int32."""
     return reductions.sum(ew.cast(x, bool), axis, keepdims)
 
 
 def bincount(x: Value, weights: Value | None = None, minlength: int = 0) -> Value:
-    """As in NumPy, so the length is known only when it runs. `scatter_add` gives a fixed one."""
+    """Counts how often each integer from 0 upward occurs in `x`, or sums its `weights`.
+
+    As in NumPy, the result's length depends on the largest integer, so it is known only when the
+    graph runs. Use `scatter_add` for a result of a fixed length.
+    """
     x = rules.as_indices(x)
     x = ew.cast(ew.check(x, x >= 0, "bincount takes no negative number"), np.int64)
     weights = as_value(1 if weights is None else weights)
@@ -70,7 +84,10 @@ def bincount(x: Value, weights: Value | None = None, minlength: int = 0) -> Valu
 
 
 def quantile(x: Value, q: Value, axis: int | None = None) -> Value:
-    """With NumPy's linear interpolation. The axes of `q` come first."""
+    """Returns the quantiles `q`, from 0 to 1, along an axis or over all elements.
+
+    It interpolates linearly, as NumPy does by default. The axes of `q` come first in the result.
+    """
     (x,) = rules.promote(shapes.ravel(x) if axis is None else x, at_least_float=True)
     ordered = sorting.sort(shapes.moveaxis(x, axis or 0, 0), 0)
     q = ew.cast(q, np.float64)
@@ -87,10 +104,12 @@ def quantile(x: Value, q: Value, axis: int | None = None) -> Value:
 
 
 def median(x: Value, axis: int | None = None) -> Value:
+    """Returns the median along an axis, or over all elements."""
     return quantile(x, 0.5, axis)
 
 
 def diff(x: Value, n: int = 1, axis: int = -1) -> Value:
+    """Returns the differences between neighbouring elements along an axis, taken `n` times."""
     x = as_value(x)
     before = (slice(None),) * rules.checked_axis(axis, x.ndim)
     for _ in range(n):
@@ -99,6 +118,10 @@ def diff(x: Value, n: int = 1, axis: int = -1) -> Value:
 
 
 def roll(x: Value, shift: Value, axis: int | None = None) -> Value:
+    """Shifts the elements by `shift` places along an axis, wrapping around at the end.
+
+    With no axis, it shifts the flattened tensor and then restores the shape.
+    """
     x = as_value(x)
     if axis is None:
         return shapes.reshape(roll(shapes.ravel(x), shift, 0), shapes.shape(x))
@@ -107,7 +130,10 @@ def roll(x: Value, shift: Value, axis: int | None = None) -> Value:
 
 
 def repeat(x: Value, repeats: int, axis: int | None = None) -> Value:
-    """Each element so many times, which is one number for all."""
+    """Repeats each element `repeats` times along an axis, or in the flattened tensor.
+
+    Unlike in NumPy, `repeats` must be one number for all elements.
+    """
     x = shapes.ravel(x) if axis is None else as_value(x)
     axis = rules.checked_axis(axis or 0, x.ndim)
     dims = shapes.shape(x)
@@ -119,6 +145,7 @@ def repeat(x: Value, repeats: int, axis: int | None = None) -> Value:
 
 
 def tile(x: Value, reps: int | Sequence[int]) -> Value:
+    """Repeats the whole tensor, as many times along each axis as `reps` says."""
     x = as_value(x)
     counts = list(reps) if isinstance(reps, Sequence) else [reps]
     x = shapes.expand_dims(x, range(len(counts) - x.ndim))
@@ -129,11 +156,13 @@ def tile(x: Value, reps: int | Sequence[int]) -> Value:
 
 
 def hstack(values: Sequence[Value]) -> Value:
+    """Joins tensors along their second axis, or vectors along their only axis."""
     parts = [_at_least(1, x) for x in rules.promote(*values)]
     return joining.concatenate(parts, 0 if parts[0].ndim == 1 else 1)
 
 
 def vstack(values: Sequence[Value]) -> Value:
+    """Joins tensors along their first axis. Each vector becomes one row."""
     return joining.concatenate([_at_least(2, x) for x in rules.promote(*values)])
 
 
@@ -142,10 +171,12 @@ def _at_least(rank: int, x: Value) -> Value:
 
 
 def tril(x: Value, k: int = 0) -> Value:
+    """Returns each matrix with zeros above its `k`-th diagonal."""
     return ew.where(_diagonals(x) <= k, x, shapes.zeros((), as_value(x).dtype))
 
 
 def triu(x: Value, k: int = 0) -> Value:
+    """Returns each matrix with zeros below its `k`-th diagonal."""
     return ew.where(_diagonals(x) >= k, x, shapes.zeros((), as_value(x).dtype))
 
 

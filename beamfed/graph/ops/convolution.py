@@ -1,6 +1,7 @@
 """Convolution of images [batch, height, width, channels], and its two gradients.
 
-The three ops of a family are each other's gradients, since a convolution is linear in both inputs.
+A convolution is linear in both of its inputs. So the gradients of each op in a `Family` can be
+written with the other two ops.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from beamfed.records.tensors import Array
 
 
 class Family(NamedTuple):
-    """A convolution, and the gradients for its two inputs."""
+    """Three ops: a convolution, its gradient for the input, and its gradient for the filter."""
 
     forward: Op
     to_input: Op
@@ -136,9 +137,15 @@ def conv2d(
     dilations: int | Sequence[int] = 1,
     groups: int = 1,
 ) -> Value:
-    """Filters are [height, width, input channels / groups, output channels].
+    """Convolves images [batch, height, width, channels] with filters.
 
-    Padding is "SAME", "VALID", a width, or ((top, bottom), (left, right)).
+    Args:
+        x: The images.
+        filters: A tensor [height, width, input channels / groups, output channels].
+        strides: The step of the window, as one number or as (vertical, horizontal).
+        padding: "SAME", "VALID", a number of pixels, or ((top, bottom), (left, right)).
+        dilations: The spacing of the filter's elements, as one number or as a pair.
+        groups: The number of groups that the channels are split into, each with its own filters.
     """
     x, filters = rules.promote(x, filters)
     geometry = _geometry(strides, padding, dilations)
@@ -157,7 +164,11 @@ def depthwise_conv2d(
     padding: Any = "SAME",
     dilations: int | Sequence[int] = 1,
 ) -> Value:
-    """Each channel on its own. Filters are [height, width, channels, multiplier]."""
+    """Convolves each channel of the images separately.
+
+    `filters` is [height, width, channels, multiplier], and the result has `channels * multiplier`
+    channels. The other arguments are those of `conv2d`.
+    """
     return DEPTHWISE.forward(*rules.promote(x, filters), **_geometry(strides, padding, dilations))
 
 
@@ -169,9 +180,10 @@ def conv2d_transpose(
     padding: Any = "SAME",
     dilations: int | Sequence[int] = 1,
 ) -> Value:
-    """The transpose of `conv2d` on images of `output_size`, a height and a width.
+    """Applies the transpose of a `conv2d` whose input has the size `output_size`.
 
-    Filters are [height, width, output channels, input channels].
+    `output_size` is the result's (height, width). `filters` is [height, width, output channels,
+    input channels]. The other arguments are those of `conv2d`.
     """
     x, filters = rules.promote(x, filters)
     dims, sizes = shapes.split_shape((shapes.size(x, 0), *output_size, shapes.size(filters, 2)))

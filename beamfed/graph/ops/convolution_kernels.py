@@ -1,4 +1,7 @@
-"""Convolutions as matrix products."""
+"""The NumPy kernels of the convolutions, most of which are computed as matrix products.
+
+A patch is the part of an image that the window covers at one output position.
+"""
 
 import functools
 import math
@@ -12,12 +15,13 @@ from beamfed.graph.ops import convolution_spectral as spectral
 from beamfed.graph.ops.windows import Window
 from beamfed.records.tensors import Array
 
-_BLOCK_BYTES = 1 << 20  # of patches at a time, so that the product reads them from the cache
+# Patches are copied in blocks of this size, so that the product reads them from the cache.
+_BLOCK_BYTES = 1 << 20
 _THIN_CHANNELS, _THIN_BYTES = 4, 1 << 25
 
 
 def _patch_blocks(x: Array, window: Window) -> Iterator[tuple[slice, Array]]:
-    """Some images at a time, with a row of pixels for each place of the window."""
+    """Yields blocks of images, each as a slice of the batch and a matrix with a row per patch."""
     patches = window.patches(window.pad(x))
     step = max(1, _BLOCK_BYTES // max(patches[:1].nbytes, 1))
     width = math.prod(patches.shape[3:])
@@ -27,7 +31,11 @@ def _patch_blocks(x: Array, window: Window) -> Iterator[tuple[slice, Array]]:
 
 
 def _thin_patches(x: Array, window: Window) -> Array | None:
-    """With few channels: a row for each place of the window, which copies in long runs."""
+    """Returns a matrix with a column per patch, or None unless the images have few channels.
+
+    With few channels, this layout is quicker to fill, because it copies long contiguous runs. It is
+    also None if the matrix would be empty or too large.
+    """
     if x.shape[3] > _THIN_CHANNELS or x.nbytes * math.prod(window.size) > _THIN_BYTES or not x.size:
         return None
     channels_first = np.ascontiguousarray(window.pad(x).transpose(3, 1, 2, 0))
@@ -38,7 +46,11 @@ def _thin_patches(x: Array, window: Window) -> Array | None:
 def _by_frequency(
     method: Callable[..., Array], a: Array, b: Array, window: Window, image: Any, filters: Any
 ) -> Array | None:
-    """None where it does not pay, or where it would spread a NaN beyond the window."""
+    """Computes in the frequency domain, or returns None if the direct method should be used.
+
+    The direct method is used if the saving is too small, or if the result is not finite, because
+    the transform would spread a NaN beyond its window.
+    """
     bases = spectral.bases_if_cheaper(window, image, filters, a.dtype)
     if bases is None:
         return None
@@ -47,7 +59,7 @@ def _by_frequency(
 
 
 def _blank_windows(x: Array, window: Window) -> Array:
-    """Which of the outputs [batch, height, width] see nothing but zeros."""
+    """Returns a mask [batch, height, width] of the outputs whose windows hold only zeros."""
     marked = window.pad(np.asarray(x.any(3, keepdims=True)), False)
     blank: Array = ~functools.reduce(np.logical_or, (seen for _, seen in window.taps(marked)))
     return blank[..., 0]
@@ -55,7 +67,8 @@ def _blank_windows(x: Array, window: Window) -> Array:
 
 def convolve(x: Array, w: Array, window: Window) -> Array:
     if (y := _by_frequency(spectral.convolve, x, w, window, x.shape, w.shape)) is not None:
-        # Rounding would leave these a little off zero, and so open a ReLU that follows.
+        # Rounding would leave these outputs slightly off zero, which could activate a following
+        # ReLU.
         y[_blank_windows(x, window)] = 0
         return y
     matrix = w.reshape(-1, w.shape[3])

@@ -1,14 +1,17 @@
-"""Convolution in the frequency domain, with the transforms themselves as matrix products.
+"""Convolution in the frequency domain, with the transforms computed as matrix products.
 
-With a large window, a small image and many channels, it takes a fraction of the direct method's
-arithmetic. Along one axis, "pixel i meets tap k at output o" is a sum over frequencies of
-cos(a + b + c), with one angle for each of i, k and o, and
+With a large window, a small image and many channels, this takes a fraction of the direct method's
+arithmetic. Along one axis, the condition "pixel i is multiplied by filter element k in output o"
+can be written as a sum over frequencies of cos(a + b + c), with one angle for each of i, k and o.
+That cosine separates:
 
     cos(a + b + c) = 4/3 * the sum of cos(a + t) cos(b + t) cos(c + t) over t = 0, 120, 240 degrees.
 
-So image, filter and output each have a real matrix that takes them to the same "points", where a
-convolution is one product for each point. The formula is symmetric, so its gradients are as well.
-Rounding is relative to an image's largest values, not to each pixel's neighbours.
+Call a pair of a frequency and a phase t a "point". The image, the filter and the output each have a
+real matrix that maps them to the same points, where the convolution is one product for each point.
+The formula is symmetric in the three, so the gradients are computed in the same way.
+
+Rounding errors are relative to an image's largest values, and not to the values near each pixel.
 """
 
 import functools
@@ -20,12 +23,14 @@ import numpy as np
 from beamfed.graph.ops.windows import Window
 from beamfed.records.tensors import Array
 
-_LEAST_GAIN = 3  # its many small products run at a lower rate than the direct method's large ones
+# This method must save this factor in arithmetic, because its many small products run less
+# efficiently than the direct method's large products.
+_LEAST_GAIN = 3
 _BLOCK_BYTES = 1 << 20
 
 
 class Bases(NamedTuple):
-    """For each operand, a matrix [points, length] for its height and one for its width."""
+    """For each tensor, two transform matrices [points, length]: for its height and its width."""
 
     image: tuple[Array, Array]
     filter: tuple[Array, Array]
@@ -35,6 +40,7 @@ class Bases(NamedTuple):
 def bases_if_cheaper(
     window: Window, image: Sequence[int], filter_shape: Sequence[int], dtype: Any
 ) -> Bases | None:
+    """Returns the transforms for a convolution, or None if the direct method is better."""
     batch, (channels, outputs) = image[0], filter_shape[2:]
     rows, columns = (3 * (image[1 + a] + max(window.pads[a])) // 2 for a in (0, 1))
 
@@ -66,7 +72,8 @@ def bases_if_cheaper(
 def _axis_bases(
     length: int, taps: int, out: int, pads: tuple[int, int], stride: int, dilation: int, dtype: Any
 ) -> tuple[Array, Array, Array]:
-    period = length + max(pads)  # long enough that what wraps around meets only padding
+    # The period is long enough that a window which wraps around covers only padding.
+    period = length + max(pads)
     points = []  # a frequency, a phase and a weight
     for frequency in range(period // 2 + 1):
         if 2 * frequency % period:
@@ -109,9 +116,9 @@ def to_filter(x: Array, dy: Array, bases: Bases) -> Array:
 
 
 def pixels_first(images: Array) -> Array:
-    """A view [height, width, batch, channels].
+    """Returns a view of the images as [height, width, batch, channels].
 
-    Results are laid out so in memory, which gives every later op on a window long runs to work on.
+    Results have this layout in memory, which gives later ops on windows long contiguous runs.
     """
     return images.transpose(1, 2, 0, 3)
 
@@ -128,12 +135,16 @@ def _contract(
     product: Callable[[Array, Array], Array],
     result_bases: tuple[Array, Array],
 ) -> Array:
-    """Each operand is [height, width, rows, columns]: a matrix at each pixel."""
+    """Transforms `a` and `b`, multiplies them at each point, and transforms the result back.
+
+    Each operand is [height, width, rows, columns], which is a matrix at each pixel.
+    """
     down, across = result_bases
     a_rows, b_rows = _along_height(a_bases[0], a), _along_height(b_bases[0], b)
     shape = product(a[0, 0], b[0, 0]).shape
     rows = np.empty((len(down), across.shape[1], shape[0] * shape[1]), a.dtype)
-    # The second transform, the product and its way back go a few rows at a time, in the cache.
+    # Take a few rows at a time through the transform along the width, the product and the inverse
+    # transform, so that they stay in the cache.
     row_bytes = len(across) * sum(x[0, 0].nbytes for x in (a_rows, b_rows, rows))
     step = max(1, _BLOCK_BYTES // row_bytes)
     for start in range(0, len(down), step):
@@ -146,7 +157,10 @@ def _contract(
 
 
 def _along_height(matrix: Array, x: Array) -> Array:
-    """A column of pixels at a time, since BLAS skips its repacking for small products."""
+    """Applies `matrix` along the height of `x`, one column of pixels at a time.
+
+    That keeps each product small enough for BLAS to skip repacking its operands.
+    """
     columns = x.reshape(*x.shape[:2], -1).swapaxes(0, 1)
     result = np.empty((len(matrix), *columns.shape[::2]), x.dtype)
     np.matmul(matrix, columns, out=result.swapaxes(0, 1))

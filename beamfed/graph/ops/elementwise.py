@@ -27,10 +27,15 @@ def _define(
     *partials: Callable[..., Value],
     result: type | None = None,
     on_bools: Callable[..., Value] | None = None,
+    doc: str | None = None,
 ) -> Callable[..., Value]:
-    """Each partial, `(g, output, *inputs)`, is an input's gradient, still broadcast.
+    """Registers an element-wise op, and returns the function of `bf.ops` that applies it.
 
-    `on_bools` is the function that NumPy's arithmetic amounts to for booleans.
+    `kinds` names the kinds of dtype that the op takes, and `result` is the output's dtype if it
+    differs from the inputs'. Each of `partials` is a function `(g, output, *inputs)` that returns
+    one input's gradient, before it is summed over the broadcast axes. `on_bools` replaces the op
+    for booleans, as `logical_or` replaces `add` in NumPy. `doc` is needed unless the kernel is one
+    of NumPy's ufuncs.
     """
 
     def type_rule(*inputs: TensorType) -> TensorType:
@@ -61,7 +66,8 @@ def _define(
         values = rules.promote(*operands, at_least_float=kinds == FLOAT)
         return (on_bools if on_bools and values[0].dtype == np.bool_ else op)(*values)
 
-    function.__doc__ = f"The element-wise op {name}({signature.partition(' ->')[0]})."
+    names = signature.partition(" ->")[0]
+    function.__doc__ = doc or f"Returns `np.{kernel.__name__}({names})`, element by element."
     OP_OF[function] = op
     return function
 
@@ -89,10 +95,11 @@ def _erf(x: Array, out: Array | None = None) -> Array:
 
 
 def _share(g: Value, wins: Value, ties: Value) -> Value:
+    """Returns the gradient of a maximum or minimum for one input. A tie gives each input half."""
     return where(wins, g, where(ties, g / 2, 0))
 
 
-# The gradients use these ahead of their definitions.
+# Gradient rules use these functions before they are defined, so mypy needs their types here.
 equal: Callable[[Value, Value], Value]
 cos: Callable[[Value], Value]
 log: Callable[[Value], Value]
@@ -180,14 +187,27 @@ log1p = _unary("Log1p", np.log1p, FLOAT, lambda g, y, x: g / (x + 1))
 sin = _unary("Sin", np.sin, FLOAT, lambda g, y, x: g * cos(x))
 cos = _unary("Cos", np.cos, FLOAT, lambda g, y, x: -g * sin(x))
 tanh = _unary("Tanh", np.tanh, FLOAT, lambda g, y, x: g * (1 - square(y)))
-sigmoid = _unary("Sigmoid", _sigmoid, FLOAT, lambda g, y, x: g * (y * (1 - y)))
-erf = _unary("Erf", _erf, FLOAT, lambda g, y, x: g * exp(-square(x)) * (2 / math.sqrt(math.pi)))
+sigmoid = _unary(
+    "Sigmoid",
+    _sigmoid,
+    FLOAT,
+    lambda g, y, x: g * (y * (1 - y)),
+    doc="Returns `1 / (1 + exp(-x))` for each element of `x`.",
+)
+erf = _unary(
+    "Erf",
+    _erf,
+    FLOAT,
+    lambda g, y, x: g * exp(-square(x)) * (2 / math.sqrt(math.pi)),
+    doc="Returns the Gauss error function of each element of `x`.",
+)
 relu = _define(
     "Relu",
     "features -> activations",
     lambda x, out=None: np.maximum(x, 0, out=out),
     NUMBER,
     lambda g, y, x: relu_gradient(g, y),
+    doc="Returns `maximum(x, 0)` for each element of `x`. Its gradient at zero is zero.",
 )
 relu_gradient = _define(
     "ReluGrad",
@@ -195,6 +215,7 @@ relu_gradient = _define(
     lambda g, x, out=None: np.multiply(g, x > 0, out=out),
     FLOAT,
     lambda g, z, _, x: relu_gradient(g, x),
+    doc="Returns `gradients * (features > 0)`, element by element.",
 )
 
 
@@ -286,11 +307,15 @@ CHECK = register_op(
 
 
 def where(condition: Value, x: Value, y: Value) -> Value:
+    """Returns the element of `x` where `condition` is true, and that of `y` elsewhere.
+
+    Both `x` and `y` are always computed.
+    """
     return SELECT(cast(condition, bool), *rules.promote(x, y))
 
 
 def round(x: Value, decimals: int = 0) -> Value:
-    """Halves go to the even neighbour."""
+    """Rounds to the given number of decimals. A half is rounded to the even neighbour."""
     if (dtype := as_value(x).dtype).kind in INTEGER:
         return as_value(x) if decimals >= 0 else cast(round(cast(x, np.float64), decimals), dtype)
     if not decimals:
@@ -301,25 +326,32 @@ def round(x: Value, decimals: int = 0) -> Value:
 
 
 def cast(x: Value, dtype: Any) -> Value:
+    """Converts `x` to another dtype, as NumPy's `astype` does. Text cannot be converted."""
     if all(type(item) in (int, float) for item in tree.leaves(x)):
-        x = np.asarray(x)  # at full width, so that a Python number is rounded once
+        # Keep Python numbers at 64 bits until the cast, so that they are rounded only once.
+        x = np.asarray(x)
     x, dtype = as_value(x), canonical_dtype(dtype)
     return x if canonical_dtype(x.dtype) == dtype else CAST(x, dtype=dtype)
 
 
 def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    """Limits each element to the range from `low` to `high`. Either bound may be None."""
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 
 
 def stop_gradient(x: Value) -> Value:
+    """Returns `x` unchanged, and makes gradients treat it as a constant."""
     return STOP_GRADIENT(as_value(x))
 
 
 def check(x: Value, condition: Value, message: str) -> Value:
-    """Gives `x`, or fails with the message when it runs, if any of `condition` is false."""
+    """Returns `x`, or fails with `message` when it runs if any element of `condition` is false.
+
+    Use the result, because a node whose result is not used is dropped, and its check with it.
+    """
     return CHECK(as_value(x), as_value(condition), message=message)
 
 
-# The ops here that broadcast their inputs, and compute each element by itself.
+# The ops of this module that broadcast their inputs, and compute each element independently.
 DEFINITIONS = frozenset({*OP_OF.values(), ADD_N, SELECT, CAST, STOP_GRADIENT})

@@ -1,4 +1,4 @@
-"""Operators that several kinds of model file have and NumPy lacks. They are no part of `bf.ops`."""
+"""Operators that several model formats have and NumPy lacks. They are not part of `bf.ops`."""
 
 import numpy as np
 
@@ -8,23 +8,23 @@ from beamfed.records.tensors import Array
 
 
 def elu(x: Value, alpha: float = 1.0) -> Value:
-    # The inner choice keeps an overflow in the unused branch out of the gradient.
+    # The inner `where` keeps an overflow in the unused branch from reaching the gradient.
     return ops.where(x > 0, x, alpha * ops.expm1(ops.where(x > 0, 0, x)))
 
 
 def truncated_remainder(a: Value, b: Value) -> Value:
-    """The remainder with the sign of `a`, as in C."""
+    """Returns the remainder of `a / b` with the sign of `a`, as in C."""
     remainder = ops.mod(abs(a), abs(b))
     return remainder if a.dtype.kind == "u" else ops.where(a < 0, -remainder, remainder)
 
 
 def divide(a: Value, b: Value) -> Value:
-    """Integers are rounded toward zero, as in C."""
+    """Returns `a / b`. A quotient of integers is rounded toward zero, as in C."""
     return a / b if a.dtype.kind == "f" else ops.floor_divide(a - truncated_remainder(a, b), b)
 
 
 def cumsum(x: Value, axis: int, exclusive: bool, reverse: bool) -> Value:
-    """An exclusive sum leaves out each element itself."""
+    """Returns the cumulative sum. If it is `exclusive`, each sum leaves out its own element."""
     axis = range(x.ndim)[axis]
     x = ops.flip(x, axis) if reverse else x
     if exclusive:
@@ -34,7 +34,10 @@ def cumsum(x: Value, axis: int, exclusive: bool, reverse: bool) -> Value:
 
 
 def interpolate(x: Value, axis: int, positions: Array) -> Value:
-    """`x` at these positions along an axis: linear between its elements, and flat beyond them."""
+    """Samples `x` at fractional positions along an axis, by linear interpolation.
+
+    A position beyond either end gets the value at that end.
+    """
     positions = np.clip(positions, 0, x.shape[axis] - 1)
     below = np.floor(positions).astype(np.int32)
     result = ops.take(x, below, axis)

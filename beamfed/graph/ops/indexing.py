@@ -1,4 +1,4 @@
-"""Slices, gathers and scatters, and NumPy's `x[...]` made of them."""
+"""Slices, gathers and scatters, and NumPy's indexing `x[...]`, which is built from them."""
 
 import itertools
 import math
@@ -111,27 +111,38 @@ SCATTER_ADD = register_op(
 
 
 def take(x: Value, indices: Value, axis: int | None = None) -> Value:
-    """As in NumPy: a negative index counts from the end, and one out of range is an error."""
+    """Returns the elements at `indices` along an axis, or of the flattened tensor by default.
+
+    As in NumPy, a negative index counts from the end, and an index out of range is an error.
+    """
     x = shapes.ravel(x) if axis is None else as_value(x)
     return GATHER(x, rules.as_indices(indices), axis=axis or 0)
 
 
 def gather(x: Value, indices: Value, axis: int = 0) -> Value:
-    """`take`, along the first axis by default."""
+    """Returns the slices of `x` at `indices`. It is `take`, with the first axis as the default."""
     return take(x, indices, axis)
 
 
 def scatter_add(x: Value, indices: Value, updates: Value, axis: int = 0) -> Value:
-    """A copy of `x` with the updates added at the indices, once for each time an index occurs."""
+    """Returns a copy of `x` with `updates` added at `indices` along an axis.
+
+    If an index occurs several times, all of its updates are added.
+    """
     x, updates = rules.promote(x, updates)
     return SCATTER_ADD(x, rules.as_indices(indices), updates, axis=axis)
 
 
 def take_along_axis(x: Value, indices: Value, axis: int = -1) -> Value:
+    """Picks elements along an axis, with separate indices for each position on the other axes.
+
+    `indices` has the same rank as `x`, like the result of `argsort`.
+    """
     x, indices = as_value(x), as_value(indices)
     axis = rules.checked_axis(axis, x.ndim)
     if indices.ndim != x.ndim:
-        raise ShapeError(at_user_line(f"The indices have rank {indices.ndim}, the array {x.ndim}."))
+        message = f"The indices have rank {indices.ndim}, but need the array's rank, {x.ndim}."
+        raise ShapeError(at_user_line(message))
     lines = [
         shapes.expand_dims(shapes.arange(length), [a for a in range(x.ndim) if a != along])
         for along, length in enumerate(shapes.shape(x))
@@ -140,11 +151,11 @@ def take_along_axis(x: Value, indices: Value, axis: int = -1) -> Value:
 
 
 def _take_points(x: Value, coordinates: Sequence[Value]) -> Value:
-    """`x[i, j, ...]` for arrays of indices into the leading axes."""
+    """Returns `x[i, j, ...]`, where each coordinate is an array of indices into a leading axis."""
     dims = shapes.shape(x)
     flat: Value = 0
     for length, coordinate in zip(dims, coordinates, strict=False):
-        # Looking a coordinate up checks its range and resolves a negative one.
+        # Looking the coordinate up in a range checks its bounds, and resolves negative indices.
         flat = elementwise.multiply(flat, length) + take(shapes.arange(length), coordinate, 0)
     rank = len(coordinates)
     return take(shapes.reshape(x, (math.prod(dims[:rank]), *dims[rank:])), flat, 0)
@@ -165,17 +176,22 @@ FLATNONZERO = register_op(
 
 
 def flatnonzero(x: Value) -> Value:
+    """Returns the positions in the flattened tensor of the elements that are not zero."""
     return FLATNONZERO(elementwise.cast(x, bool))
 
 
 def flip(x: Value, axis: int | Sequence[int] | None = None) -> Value:
+    """Reverses the order of the elements along the given axes, or along all axes by default."""
     x = as_value(x)
     axes = rules.checked_axes(axis, x.ndim)
     return index(x, tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim)))
 
 
 def index(x: Value, key: Any) -> Value:
-    """`x[key]`: integers, slices, `None`, `...`, boolean masks and arrays of indices."""
+    """Returns `x[key]`, by NumPy's rules.
+
+    The key may hold integers, slices, `None`, `...`, boolean masks and arrays of indices.
+    """
     x = as_value(x)
     items = _spelt_out(x, key)
     new_axes = [i for i, item in enumerate(items) if item is None]
@@ -209,7 +225,7 @@ def index(x: Value, key: Any) -> Value:
 
 
 def _spelt_out(x: Value, key: Any) -> list[Any]:
-    """One item for each axis of `x` and each new axis, with masks turned into indices."""
+    """Expands a key to one item for each axis of `x` and each new axis. Masks become indices."""
     given = key if isinstance(key, tuple) else (key,)
     items: list[Any] = [
         i if i is None or i is ... or isinstance(i, slice) else rules.as_indices(i) for i in given
@@ -224,8 +240,10 @@ def _spelt_out(x: Value, key: Any) -> list[Any]:
     for item in items:
         if isinstance(item, np.ndarray) and item.dtype.kind in "iu" and x.shape[axis] is not None:
             length = x.shape[axis]
-            for wrong in item[(item < -length) | (item >= length)]:
-                raise IndexError(at_user_line(f"Index {wrong} is outside an axis of {length}."))
+            outside = item[(item < -length) | (item >= length)]
+            if outside.size:
+                message = f"Index {outside[0]} is outside an axis of {length} elements."
+                raise IndexError(at_user_line(message))
         spelt += _coordinates(item, x, axis) if _is_mask(item) else [item]
         axis += _axes_taken(item)
     return spelt
@@ -240,7 +258,7 @@ def _axes_taken(item: Any) -> int:
 
 
 def _coordinates(mask: Value, x: Value, axis: int) -> list[Value]:
-    """Where a mask over the axes of `x` from `axis` on is true."""
+    """Returns the indices where a mask is true. It covers the axes of `x` from `axis` on."""
     dims = shapes.shape(mask)
     fits = [elementwise.equal(d, shapes.size(x, axis + i)) for i, d in enumerate(dims)]
     if not dims or any(isinstance(fit, np.ndarray) and not fit for fit in fits):

@@ -70,10 +70,12 @@ SPLIT = register_op(
 
 
 def concatenate(values: Sequence[Value], axis: int = 0) -> Value:
+    """Joins tensors along an axis that they already have."""
     return CONCAT(*_alike(values), axis=axis)
 
 
 def stack(values: Sequence[Value], axis: int = 0) -> Value:
+    """Joins tensors of the same shape along a new axis."""
     return concatenate([expand_dims(value, axis) for value in _alike(values)], axis)
 
 
@@ -84,7 +86,10 @@ def _alike(values: Sequence[Value]) -> list[Value]:
 
 
 def split(x: Value, sections: Any, axis: int = 0) -> list[Value]:
-    """As in NumPy: into so many equal parts, or at these positions."""
+    """Splits a tensor along an axis, and returns the list of parts.
+
+    As in NumPy, `sections` is a number of equal parts, or a list of the positions to split at.
+    """
     x = as_value(x)
     if not isinstance(sections, Sequence) and not np.ndim(sections):
         return list(SPLIT(x, split_dim=axis, num_split=sections))
@@ -105,7 +110,7 @@ def _pad_type(
 
 
 def pad_array(x: Array, filler: Any, paddings: Sequence[Sequence[int]]) -> Array:
-    """`np.pad` for constants, at a tenth of its fixed cost."""
+    """Pads with a constant as `np.pad` does, with a tenth of its overhead per call."""
     pairs = list(zip(x.shape, paddings, strict=True))
     padded = np.full([low + d + high for d, (low, high) in pairs], filler, x.dtype)
     padded[tuple(slice(low, low + d) for d, (low, _) in pairs)] = x
@@ -128,7 +133,10 @@ PAD = register_op(
 
 
 def pad(x: Value, pad_width: Any, constant_values: Value | None = None) -> Value:
-    """Pads with a constant, by default zero or empty text. `pad_width` is as in NumPy."""
+    """Pads a tensor with `constant_values`, which is zero or empty text by default.
+
+    As in NumPy, `pad_width` is one width, one `(before, after)` pair, or a pair for each axis.
+    """
     x = as_value(x)
     paddings = np.broadcast_to(as_array(pad_width), (x.ndim, 2)).tolist()
     filler = zeros((), x.dtype) if constant_values is None else constant_values

@@ -32,7 +32,8 @@ def _matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> Array:
         # One tall product is faster than a stack of short ones.
         return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])
     if transpose_b and 4 * a.shape[-2] <= min(b.shape[-2:]):
-        # BLAS repacks a transposed right operand slowly, so the large one goes on the left.
+        # BLAS is slow to repack a transposed right operand, so we move the large operand to the
+        # left.
         return (b.mT @ a.mT).mT
     return a @ b
 
@@ -45,7 +46,8 @@ def _matmul_gradient(
     else:
         for_a = MATMUL(g, b, transpose_b=not transpose_b)
     if a.ndim > 2 == b.ndim and not transpose_a:
-        # Summing over the stack inside the product spares a copy of `b` for each matrix.
+        # Summing over the stack inside the product avoids a separate gradient of `b` for each
+        # matrix.
         left, g = (shapes.reshape(v, (-1, shapes.size(v, -1))) for v in (a, g))
     else:
         left = a
@@ -71,7 +73,7 @@ MATMUL = register_op(
 
 
 def matmul(a: Value, b: Value) -> Value:
-    """As in NumPy, with its rules for vectors and stacks."""
+    """Returns the matrix product `a @ b`, with NumPy's rules for vectors and stacks of matrices."""
     a, b = rules.promote(a, b)
     if len(b.shape or ()) == 1:
         return shapes.squeeze(matmul(a, shapes.expand_dims(b, 1)), -1)
@@ -81,7 +83,7 @@ def matmul(a: Value, b: Value) -> Value:
 
 
 def dot(a: Value, b: Value) -> Value:
-    """As in NumPy, where `b` is a scalar, a vector or a matrix."""
+    """Returns NumPy's `dot` of `a` and `b`, where `b` is a scalar, a vector or a matrix."""
     a, b = rules.promote(a, b)
     if a.ndim and b.ndim > 2:
         raise ShapeError(at_user_line("dot takes no stack of matrices. Use matmul or einsum."))
@@ -89,11 +91,15 @@ def dot(a: Value, b: Value) -> Value:
 
 
 def outer(a: Value, b: Value) -> Value:
+    """Returns the matrix of each element of `a` times each element of `b`. Both are flattened."""
     return elementwise.multiply(shapes.expand_dims(shapes.ravel(a), 1), shapes.ravel(b))
 
 
 def norm(x: Value, ord: float = 2, axis: reductions.Axes = None, keepdims: bool = False) -> Value:
-    """The p-norm of the elements as one vector, or along axes. Its gradient at zero is zero."""
+    """Returns the p-norm of order `ord`, over the given axes or over all elements.
+
+    An order other than 2 needs a vector or a single axis. The gradient at zero is zero.
+    """
     (x,) = rules.promote(x, at_least_float=True)
     if ord <= 0:
         raise ValueError(at_user_line(f"A norm's order is positive, not {ord}."))
@@ -110,7 +116,11 @@ def norm(x: Value, ord: float = 2, axis: reductions.Axes = None, keepdims: bool 
 
 
 def einsum(subscripts: str, *operands: Value) -> Value:
-    """As in NumPy, from left to right, with no `...` and no letter twice in one operand."""
+    """Returns the sum of products that `subscripts` describes, such as `"ij,jk->ik"`.
+
+    It multiplies the operands from left to right. Unlike in NumPy, the subscripts may not hold
+    `...`, or the same letter twice for one operand.
+    """
     left, arrow, output = subscripts.replace(" ", "").partition("->")
     terms, values = left.split(","), rules.promote(*operands)
     if not arrow:
@@ -130,12 +140,18 @@ def einsum(subscripts: str, *operands: Value) -> Value:
     return _arranged(letters, x, output)
 
 
-def _contract(mine: str, a: Value, theirs: str, b: Value, later: str) -> tuple[str, Value]:
-    """Two operands as one stacked matrix product, which keeps the letters that are used later."""
-    both = [c for c in mine if c in theirs]
+def _contract(a_letters: str, a: Value, b_letters: str, b: Value, later: str) -> tuple[str, Value]:
+    """Multiplies two operands as one stacked matrix product. Returns its letters and its value.
+
+    The result keeps only the axes whose letters are in `later`.
+    """
+    both = [c for c in a_letters if c in b_letters]
     stack, inner = [c for c in both if c in later], [c for c in both if c not in later]
-    rows, columns = ([c for c in t if c in later and c not in both] for t in (mine, theirs))
-    a, b = _arranged(mine, a, stack + rows + inner), _arranged(theirs, b, stack + inner + columns)
+    rows, columns = ([c for c in t if c in later and c not in both] for t in (a_letters, b_letters))
+    a, b = (
+        _arranged(a_letters, a, stack + rows + inner),
+        _arranged(b_letters, b, stack + inner + columns),
+    )
 
     def as_matrices(x: Value, split: int) -> Value:
         dims = shapes.shape(x)

@@ -1,6 +1,7 @@
 """Loops as ops, and the sequences that they run over.
 
-When it runs, a sequence is anything with a length and elements: an array, or a list of arrays.
+The carry of a loop is the state that each step passes to the next. At run time, a sequence is
+anything that has a length and elements: an array, or a list of arrays.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,7 +39,7 @@ def _element_of(sequence: Type) -> Type:
 def _scan_type(
     *operands: Type, body: Function, num_carry: int, num_xs: int, reverse: bool = False
 ) -> list[Type]:
-    """The operands are the carry, the sequences, then the values that every step sees."""
+    """Checks a loop's operands: the carry, the sequences, then the values that all steps share."""
     end = num_carry + num_xs
     seen = [*operands[:num_carry], *map(_element_of, operands[num_carry:end]), *operands[end:]]
     carry = body.parameter_types[:num_carry]
@@ -65,8 +66,9 @@ def _scan(*operands: Any, body: Any, num_carry: int, num_xs: int, reverse: bool)
 
 
 def elements_of(sequence: Any) -> Any:
+    """Returns an iterable of the elements. Text comes as arrays, never as a bare `str`."""
     if isinstance(sequence, np.ndarray) and sequence.dtype == object:
-        return (sequence[i, ...] for i in range(len(sequence)))  # arrays, never a bare `str`
+        return (sequence[i, ...] for i in range(len(sequence)))
     return sequence
 
 
@@ -96,7 +98,7 @@ def _scan_gradient(
 
     def backward(carry: Any, row: Any) -> Any:
         seeds = dict(zip([*looped, *seeded], tracing.flatten((carry[0], row[1])), strict=True))
-        # Copies give the shared values an identity of their own in this step's graph.
+        # Copy the shared values into this step's graph, so that gradients can be taken for them.
         inputs = [*tracing.flatten(row[0]), *map(IDENTITY, operands[end:])]
         results = body.inline(*inputs)
         found = gradients.backpropagate(results, list(map(seeds.get, range(len(results)))), inputs)
@@ -167,7 +169,7 @@ SCAN = register_op(
     type_rule=_scan_type,
     kernel=_scan,
     gradient=_scan_gradient,
-    scoped=True,  # its body may be
+    scoped=True,  # because its body may hold a scoped op
 )
 UNSTACK = register_op(
     "ToSequence",
@@ -204,22 +206,22 @@ class Rows(tracing.Composite, wraps=SequenceType):
 
     @classmethod
     def of(cls, tensors: Any) -> "Rows":
-        """The sequence along the first axis of a structure of tensors."""
+        """Returns the sequence of the slices along the first axis of a structure of tensors."""
         return cls.zip(tree.map_structure(lambda x: UNSTACK(rules.as_value(x)), tensors))
 
     @classmethod
     def zip(cls, columns: Any) -> "Rows":
-        """A structure of sequences, as one sequence of structures."""
+        """Turns a structure of sequences into one sequence of structures."""
         return cls(SequenceType(_row_type(tracing.type_of(columns))), tracing.flatten(columns))
 
     @classmethod
     def side_by_side(cls, columns: Sequence["Rows"]) -> "Rows":
-        """Sequences of one tensor type, with their elements stacked along a new last axis."""
+        """Joins sequences of one tensor type, by stacking their elements along a new last axis."""
         joined = ZIP(*tracing.flatten(columns), element=columns[0].type_signature.element)
         return cls(joined.type, [joined])
 
     def columns(self) -> Any:
-        """The structure of the element, with a sequence at each leaf."""
+        """Returns the elements' structure with a sequence at each leaf, which undoes `zip`."""
 
         def spread(element: Type) -> Type:
             if not isinstance(element, StructType):
@@ -241,11 +243,11 @@ class Rows(tracing.Composite, wraps=SequenceType):
         )
 
     def stack(self) -> Any:
-        """The elements as tensors with a new first axis, in the element's structure."""
+        """Returns the elements' structure, with each leaf stacked along a new first axis."""
         return tree.map_structure(lambda column: _stacked(column._outputs[0]), self.columns())
 
     def count(self) -> Value:
-        """The number of elements, as an int32."""
+        """Returns the number of elements, as an int32."""
         first = Rows(self._outputs[0].type, self._outputs[:1])
         element = first.type_signature.element
         if isinstance(element, TensorType) and element.size is not None:
@@ -253,22 +255,24 @@ class Rows(tracing.Composite, wraps=SequenceType):
         return first.reduce(0, lambda n, _: n + 1)
 
     def reduce(self, initial: Any, function: Callable[[Any, Any], Any]) -> Any:
-        """A left fold: `function(function(initial, first), second)` and so on."""
+        """Folds from the left: `function(function(initial, first), second)` and so on."""
         return loop(lambda carry, row: (function(carry, row), ()), initial, self)[0]
 
     def map(self, function: Callable[[Any], Any]) -> "Rows":
+        """Returns the sequence of `function(element)` for each element."""
         return loop(lambda _, row: ((), function(row)), (), self)[1]
 
     def batch(self, size: int) -> "Rows":
-        """Elements in groups of `size` along a new first axis. The last may be smaller."""
+        """Returns a sequence of batches of `size` elements. The last batch may be smaller."""
         return self.zip(tree.map_structure(lambda x: BATCH(x, size=size), self.stack()))
 
     def shuffle(self, key: Value) -> "Rows":
+        """Returns the elements in a random order, which the random `key` determines."""
         order = random_permutation(key, self.count())
         return self.of(tree.map_structure(lambda x: indexing.take(x, order, 0), self.stack()))
 
     def sum(self) -> Any:
-        """The sum of the elements, in the element's structure."""
+        """Returns the sum of the elements, which has the structure of one element."""
         return tree.map_structure(lambda x: reductions.sum(x, 0), self.stack())
 
 
@@ -281,7 +285,10 @@ def _row_type(columns: Type) -> Type:
 def loop(
     step: Callable[[Any, Any], Any], initial: Any, rows: Any, reverse: bool = False
 ) -> tuple[Any, Rows]:
-    """Adds a `Scan` over a structure of sequences. `step(carry, row)` gives (carry, y)."""
+    """Adds a `Scan` over a structure of sequences, where `step(carry, row)` returns `(carry, y)`.
+
+    It returns the last carry and the sequence of the `y`s.
+    """
     row_type = _row_type(tracing.type_of(rows))
     carry_type, traced = settled_carry(step, initial, row_type)
     start = tracing.flatten_as(initial, carry_type, "The loop's start")
@@ -308,10 +315,10 @@ class _Widen(Exception):
 def settled_carry(
     step: Callable[[Any, Any], Any], initial: Any, row_type: Type
 ) -> tuple[Type, tracing.Traced]:
-    """The carry's type, and the step traced for it.
+    """Returns a type for the carry that the step preserves, and the step traced for that type.
 
-    A Python number at the start takes the dtype that the step gives it, and a dimension that the
-    step leaves unknown is unknown throughout.
+    A Python number in `initial` takes the dtype that the step gives it. A dimension that is unknown
+    after a step is treated as unknown in every step.
     """
     carry_type = tracing.type_of(initial)
 
@@ -356,16 +363,24 @@ def _widened(current: Type, initial: Any, returned: Any) -> Type:
 def scan(
     step: Callable[[Any, Any], Any], initial: Any, xs: Any, reverse: bool = False
 ) -> tuple[Any, Any]:
-    """A differentiable loop over the first axis of `xs`, a tensor or a structure of tensors.
+    """Runs a differentiable loop over the first axis of `xs`.
 
-    `step(carry, x)` gives (carry, y). The result is the last carry, and the stacked `y`s.
+    It returns the last carry, and the steps' `y`s stacked along a new first axis.
+
+    Args:
+        step: A function `(carry, x)` that returns `(carry, y)`. It is traced, not called for each
+            `x`.
+        initial: The first carry, which is the state that each step passes to the next.
+        xs: A tensor, or a structure of tensors whose first axes have the same length.
+        reverse: Whether to run from the last element to the first.
     """
 
     def recording_step(carry: Any, x: Any) -> Any:
         found: Sequence[Any] = step(carry, x)
         if not isinstance(found, tuple | list) or len(found) != 2:
             return found
-        # The gradient needs each step's carry. Without one, the backend drops this output.
+        # The gradient needs each step's carry. If no gradient is taken, the backend drops this
+        # output.
         return found[0], (() if found[1] is None else found[1], carry)
 
     def run(xs: Any) -> Any:
@@ -376,7 +391,8 @@ def scan(
             raise ShapeError(at_user_line(f"A scan's tensors have different lengths: {lengths}."))
         carry, ys = loop(recording_step, initial, rows, reverse)
         stacked = ys[0].stack()
-        if lengths:  # which the type of a sequence does not hold
+        # A sequence's type has no length, so restore the length that `xs` is known to have.
+        if lengths:
             stacked = tree.map_structure(
                 lambda y: shapes.reshape(y, [*lengths, *[None] * (y.ndim - 1)]), stacked
             )

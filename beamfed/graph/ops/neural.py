@@ -22,7 +22,8 @@ def _softmax_type(logits: TensorType) -> TensorType:
 
 
 def _shifted(logits: Array) -> Array:
-    # NumPy sums pairwise only along a contiguous axis, and a large vocabulary needs that.
+    # The result is contiguous because NumPy sums pairwise only along a contiguous axis, and a sum
+    # over a large vocabulary needs that accuracy.
     shifted: Array = np.subtract(logits, np.maximum.reduce(logits, -1, keepdims=True), order="C")
     return shifted
 
@@ -103,17 +104,22 @@ CROSS_ENTROPY = register_op(
 
 
 def softmax(logits: Value, axis: int = -1) -> Value:
+    """Turns logits into probabilities that sum to 1 along an axis."""
     (logits,) = rules.promote(logits, at_least_float=True)
     return shapes.moveaxis(SOFTMAX(shapes.moveaxis(logits, axis, -1)), -1, axis)
 
 
 def log_softmax(logits: Value, axis: int = -1) -> Value:
+    """Returns the logarithm of `softmax`, computed without underflow."""
     (logits,) = rules.promote(logits, at_least_float=True)
     return shapes.moveaxis(LOG_SOFTMAX(shapes.moveaxis(logits, axis, -1)), -1, axis)
 
 
 def softmax_cross_entropy(logits: Value, labels: Value) -> Value:
-    """The loss of each example. Labels are class numbers, or probabilities along the last axis."""
+    """Returns the cross-entropy loss of each example, whose logits lie along the last axis.
+
+    Integer labels are class numbers. Float labels are probabilities along the last axis.
+    """
     logits, labels = as_value(logits), as_value(labels)
     if labels.dtype.kind == "f":
         return -reductions.sum(ew.multiply(labels, log_softmax(logits)), -1)
@@ -121,22 +127,28 @@ def softmax_cross_entropy(logits: Value, labels: Value) -> Value:
 
 
 def sigmoid_cross_entropy(logits: Value, labels: Value) -> Value:
-    """The loss of each element, for labels from 0 to 1."""
+    """Returns the binary cross-entropy loss of each logit, for labels from 0 to 1."""
     return softplus(logits) - ew.multiply(logits, labels)
 
 
 def softplus(x: Value) -> Value:
+    """Returns `log(1 + exp(x))` for each element, computed without overflow."""
     (x,) = rules.promote(x, at_least_float=True)
-    # One test picks both branches, which keeps every derivative right at zero.
+    # Both `where`s use the same condition, which keeps every derivative correct at zero.
     above = ew.greater(x, 0)
     return ew.where(above, x, 0) + ew.log1p(ew.exp(ew.where(above, -x, x)))
 
 
 def leaky_relu(x: Value, slope: float = 0.01) -> Value:
+    """Returns `x` where it is positive, and `slope * x` elsewhere."""
     return ew.where(ew.greater(x, 0), x, ew.multiply(x, slope))
 
 
 def gelu(x: Value, approximate: bool = False) -> Value:
+    """Returns the Gaussian error linear unit of each element.
+
+    With `approximate`, it uses the usual formula with `tanh` in place of `erf`.
+    """
     (x,) = rules.promote(x, at_least_float=True)
     if approximate:
         return 0.5 * x * (1 + ew.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
@@ -144,20 +156,26 @@ def gelu(x: Value, approximate: bool = False) -> Value:
 
 
 def normalize(x: Value, axis: int | Sequence[int] = -1, epsilon: float = 1e-5) -> Value:
-    """Zero mean and unit variance over the axes: the core of layer, group and batch norm."""
+    """Shifts and scales `x` to a mean of 0 and a variance of 1 over the given axes.
+
+    This is the core of layer, group and batch normalization. `epsilon` is added to the variance.
+    """
     (x,) = rules.promote(x, at_least_float=True)
     centred = x - reductions.mean(x, axis, keepdims=True)
     return centred / ew.sqrt(reductions.mean(ew.square(centred), axis, keepdims=True) + epsilon)
 
 
 def embedding(table: Value, ids: Value) -> Value:
-    """The table's row for each id."""
+    """Returns the table's row for each id. A negative id is an error."""
     ids = as_value(ids)
     return indexing.take(table, ew.check(ids, ids >= 0, "an embedding's id is negative"), 0)
 
 
 def dropout(x: Value, rate: float, key: Value) -> Value:
-    """Zeroes each element with probability `rate`, and scales the others to keep the mean."""
+    """Sets each element to zero with probability `rate`, and divides the others by `1 - rate`.
+
+    The random `key` determines which elements are dropped.
+    """
     if isinstance(rate, int | float) and not 0 <= rate < 1:
         raise ValueError(at_user_line(f"A dropout rate is at least 0 and below 1, not {rate}."))
     kept = random.random_uniform(key, shapes.shape(x)) >= rate

@@ -42,12 +42,12 @@ def _max_pool(x: Array, ksize: Pair, **geometry: Any) -> Array:
 
 
 def _max_unpool(x: Array, y: Array, dy: Array, ksize: Pair, **geometry: Any) -> Array:
-    """Of equal maxima in a window, the first takes the gradient."""
+    """Returns the gradient of max pooling. If a window has equal maxima, the first gets it all."""
     window = Window(x.shape, ksize, **geometry)
     overlapping = any(size > stride for size, stride in zip(ksize, window.strides, strict=True))
     padded = window.pad(x, -np.inf)
     is_tiled = not overlapping and y.size * ksize[0] * ksize[1] == padded.size
-    # All in the layout of `x`, so that each pass goes through memory in order.
+    # Give every array the memory layout of `x`, so that each pass reads memory in order.
     dx = np.empty_like(padded) if is_tiled else np.zeros_like(padded)
     unclaimed = np.ones_like(y, bool)
     if dy.strides != y.strides:
@@ -65,7 +65,7 @@ def _max_unpool(x: Array, y: Array, dy: Array, ksize: Pair, **geometry: Any) -> 
 
 
 def _counts(x: Array, window: Window) -> Array:
-    """How many real pixels each window covers."""
+    """Returns how many pixels each window covers, not counting padding."""
     return _pooled(np.add, window.pad(np.ones((1, *x.shape[1:3], 1), x.dtype)), window)
 
 
@@ -125,7 +125,11 @@ def max_pool(
     strides: int | Sequence[int] | None = None,
     padding: Any = "VALID",
 ) -> Value:
-    """Strides default to the window's size."""
+    """Returns the maximum of each window of the images [batch, height, width, channels].
+
+    `size` and `strides` are each one number or a (vertical, horizontal) pair. The strides default
+    to the window's size. `padding` is as in `conv2d`.
+    """
     return MAX_POOL(as_value(x), **_geometry(size, strides, padding))
 
 
@@ -135,5 +139,8 @@ def avg_pool(
     strides: int | Sequence[int] | None = None,
     padding: Any = "VALID",
 ) -> Value:
-    """Strides default to the window's size. Padding does not count in the average."""
+    """Returns the mean of each window of the images [batch, height, width, channels].
+
+    The arguments are those of `max_pool`. Padding does not count in the mean.
+    """
     return AVERAGE_POOL(as_value(x), **_geometry(size, strides, padding))

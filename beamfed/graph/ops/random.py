@@ -1,6 +1,7 @@
-"""Keyed random numbers: a pure function of a uint64 key, with no generator's state.
+"""Random numbers that are a pure function of a uint64 key. There is no generator with a state.
 
-The bits are SplitMix64 of a counter. They are not cryptographic: privacy noise does not use them.
+The bits are SplitMix64 of a counter. They are not cryptographic, so the noise for differential
+privacy does not use them.
 """
 
 import math
@@ -74,12 +75,15 @@ SCOPE_KEY = register_op(
 
 
 def random_key(purpose: str = "") -> Value:
-    """The key of (the run's seed, the round, this client or the server, `purpose`)."""
+    """Returns a random key for `purpose`, a word that tells it apart from other keys.
+
+    The key also depends on the run's seed, the round, and the client or server that asks for it.
+    """
     return fold_in(SCOPE_KEY(), purpose)
 
 
 def fold_in(key: Value, data: Value) -> Value:
-    """A new key from a key and an integer or text. Different data give unrelated keys."""
+    """Derives a new key from a key and an integer or text. Other data gives an unrelated key."""
     if isinstance(data, str):
         data = np.uint64(hash_text(data))
     elif canonical_dtype(rules.as_value(data).dtype) == STRING:
@@ -88,20 +92,23 @@ def fold_in(key: Value, data: Value) -> Value:
 
 
 def random_bits(key: Value, shape: Any = ()) -> Value:
+    """Returns uniformly random uint64 values of this shape, which `key` determines."""
     dims, sizes = shapes.split_shape(shape)
     return BITS(ew.cast(key, np.uint64), *sizes, shape=dims)
 
 
 def random_uniform(key: Value, shape: Any = (), dtype: Any = np.float32) -> Value:
-    """Floats in [0, 1)."""
+    """Returns floats of this shape, drawn uniformly from [0, 1), which `key` determines."""
     digits = np.finfo(dtype).nmant + 1
     return ew.cast(random_bits(key, shape) >> (64 - digits), dtype) * 2.0**-digits
 
 
 def random_normal(key: Value, shape: Any = (), dtype: Any = np.float32) -> Value:
+    """Returns standard normal floats of this shape, which `key` determines."""
     radius, turn = (random_uniform(fold_in(key, i), shape, np.float64) for i in range(2))
     return ew.cast(ew.sqrt(-2 * ew.log1p(-radius)) * ew.cos(2 * math.pi * turn), dtype)
 
 
 def random_permutation(key: Value, n: Value) -> Value:
+    """Returns the integers from 0 to `n - 1` in a random order, which `key` determines."""
     return sorting.argsort(random_bits(key, (n,)))

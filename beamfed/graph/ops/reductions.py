@@ -19,7 +19,7 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 
 def extreme(dtype: DType, highest: bool) -> Array:
-    """The identity of `min` (the highest value) or of `max`."""
+    """Returns the dtype's highest or lowest value, which is the identity of `min` or of `max`."""
     if dtype.kind == "f":
         return np.array(np.inf if highest else -np.inf, dtype)
     if dtype.kind == "b":
@@ -28,7 +28,10 @@ def extreme(dtype: DType, highest: bool) -> Array:
 
 
 def _define(name: str, ufunc: np.ufunc, kinds: str, slope: Callable[..., Value] | None) -> Op:
-    """`slope(g, y, x, axes)` is the gradient, where `g` and `y` have kept their reduced axes."""
+    """Registers an op that reduces with `ufunc`, and takes the given kinds of dtype.
+
+    `slope(g, y, x, axes)` returns the input's gradient. Its `g` and `y` broadcast against `x`.
+    """
     reduce: Callable[..., Any] = ufunc.reduce
 
     def type_rule(
@@ -90,35 +93,49 @@ def _widened(x: Value) -> Value:
 
 
 def sum(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
-    """Booleans and integers narrower than 32 bits are summed as int32."""
+    """Returns the sum over the given axes, or over all elements by default.
+
+    Booleans, and integers narrower than 32 bits, are summed as int32.
+    """
     return SUM(_widened(x), reduction_indices=axis, keep_dims=keepdims)
 
 
 def prod(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """Returns the product over the given axes, or over all elements. Its dtype is as in `sum`."""
     return PROD(_widened(x), reduction_indices=axis, keep_dims=keepdims)
 
 
 def max(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
-    """Of no elements, it is the dtype's lowest value."""
+    """Returns the maximum over the given axes, or over all elements by default.
+
+    The maximum of no elements is the dtype's lowest value.
+    """
     return MAX(as_value(x), reduction_indices=axis, keep_dims=keepdims)
 
 
 def min(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
-    """Of no elements, it is the dtype's highest value."""
+    """Returns the minimum over the given axes, or over all elements by default.
+
+    The minimum of no elements is the dtype's highest value.
+    """
     return MIN(as_value(x), reduction_indices=axis, keep_dims=keepdims)
 
 
 def any(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """Returns whether any element is true, over the given axes or over all elements."""
     return ANY(cast(x, bool), reduction_indices=axis, keep_dims=keepdims)
 
 
 def all(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """Returns whether every element is true, over the given axes or over all elements."""
     return ALL(cast(x, bool), reduction_indices=axis, keep_dims=keepdims)
 
 
 def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """Returns the mean over the given axes, or over all elements. Integers give a float32."""
     (x,) = rules.promote(x, at_least_float=True)
-    if x.dtype == np.float16:  # which cannot count beyond 65,504
+    # A float16 cannot hold a count above 65,504.
+    if x.dtype == np.float16:
         return cast(mean(cast(x, np.float32), axis, keepdims), np.float16)
     return sum(x, axis, keepdims) / cast(_count(x, axis), x.dtype)
 
@@ -131,6 +148,7 @@ def _count(x: Value, axis: Axes) -> Value:
 
 
 def var(x: Value, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Value:
+    """Returns the variance over the given axes. Its divisor is the count minus `ddof`."""
     (x,) = rules.promote(x, at_least_float=True)
     spread = mean(elementwise.square(x - mean(x, axis, keepdims=True)), axis, keepdims)
     if not ddof:
@@ -140,6 +158,7 @@ def var(x: Value, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> V
 
 
 def std(x: Value, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Value:
+    """Returns the standard deviation, which is the square root of `var`."""
     return elementwise.sqrt(var(x, axis, keepdims, ddof))
 
 
@@ -162,10 +181,12 @@ ARGMIN = _position_of("ArgMin", np.ndarray.argmin)
 
 
 def argmax(x: Value, axis: int | None = None) -> Value:
+    """Returns the int32 index of the first maximum along an axis, or in the flattened tensor."""
     return ARGMAX(shapes.ravel(x) if axis is None else as_value(x), dimension=axis or 0)
 
 
 def argmin(x: Value, axis: int | None = None) -> Value:
+    """Returns the int32 index of the first minimum along an axis, or in the flattened tensor."""
     return ARGMIN(shapes.ravel(x) if axis is None else as_value(x), dimension=axis or 0)
 
 
@@ -185,4 +206,5 @@ CUMSUM = register_op(
 
 
 def cumsum(x: Value, axis: int | None = None) -> Value:
+    """Returns the cumulative sum along an axis, or of the flattened tensor by default."""
     return CUMSUM(_widened(shapes.ravel(x) if axis is None else x), axis=axis or 0)

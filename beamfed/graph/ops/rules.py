@@ -1,4 +1,4 @@
-"""What the ops' type rules and their NumPy-like wrappers have in common."""
+"""Helpers that the ops' type rules and NumPy-like wrappers share."""
 
 import itertools
 import math
@@ -25,7 +25,7 @@ _KIND_NAMES = {"b": "booleans", "i": "integers", "f": "floats", "U": "text"}
 
 
 def common_dtype(types: Sequence[Any], kinds: str = ANY) -> DType:
-    """The one dtype of these tensor types, which must be of one of the kinds."""
+    """Returns the dtype that these tensor types must share, which must be of one of the `kinds`."""
     if not types or not all(isinstance(t, TensorType) for t in types):
         raise TypeError("it takes tensors")
     dtype: DType = types[0].dtype
@@ -50,6 +50,7 @@ def broadcast_shapes(*shapes: Dims | None) -> Dims | None:
 
 
 def same_dim(dims: Iterable[int | None], what: str) -> int | None:
+    """Returns the size that these dimensions must share, or None if all of them are unknown."""
     sizes = {d for d in dims if d is not None}
     if len(sizes) > 1:
         raise ShapeError(f"{what} differ: {' and '.join(map(str, sorted(sizes)))}")
@@ -77,7 +78,7 @@ def checked_axes(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]
 
 
 def splice(x: TensorType, axis: int, *dims: int | None) -> Dims | None:
-    """The shape of `x` with one axis replaced by these dimensions."""
+    """Returns the shape of `x` with one axis replaced by `dims`. It also checks the axis."""
     if x.shape is None:
         return None
     axis = checked_axis(axis, len(x.shape))
@@ -85,12 +86,12 @@ def splice(x: TensorType, axis: int, *dims: int | None) -> Dims | None:
 
 
 def no_gradient(*args: Any, **attrs: Any) -> tuple[()]:
-    """For an op that is flat wherever it is differentiable."""
+    """The gradient rule of an op whose derivative is zero wherever it exists."""
     return ()
 
 
 def as_value(x: Any) -> Value:
-    """A graph value or an array. A sequence's elements, and lists of graph values, are stacked."""
+    """Returns `x` as a graph value or an array. It stacks a sequence, or a list of graph values."""
     if isinstance(x, Output):
         return x
     if isinstance(x, Composite):
@@ -106,7 +107,7 @@ def as_value(x: Any) -> Value:
 
 
 def as_indices(given: Any) -> Value:
-    """Like `as_value`, but an empty list, which has no dtype of its own, holds integers."""
+    """Works like `as_value`, but makes an empty list int32, since it has no dtype of its own."""
     value = as_value(given)
     return (
         value
@@ -116,7 +117,11 @@ def as_indices(given: Any) -> Value:
 
 
 def promote(*operands: Any, at_least_float: bool = False) -> list[Value]:
-    """Gives operands one dtype. Python numbers adapt, and integers take a float's width."""
+    """Casts the operands to one dtype, which is a float if `at_least_float` is set.
+
+    Python numbers take the dtype of the other operands. Integers that are combined with floats take
+    the floats' dtype, and do not widen it.
+    """
     weak = [type(x) in (bool, int, float) for x in operands]
     values = [x if is_weak else as_value(x) for x, is_weak in zip(operands, weak, strict=True)]
     every = [TensorType(as_value(x).dtype).dtype for x in values]
@@ -133,7 +138,9 @@ def promote(*operands: Any, at_least_float: bool = False) -> list[Value]:
         dtype = np.result_type(*([d for d in strong if d.kind != "b"] or every))
         if dtype.kind == "f":
             raise TypeError(
-                at_user_line("No integer holds both uint64 and a signed one. Cast one.")
+                at_user_line(
+                    "No integer dtype holds both uint64 and signed integers. Cast one operand."
+                )
             )
     try:
         return [

@@ -1,7 +1,7 @@
-"""Ops that rearrange a tensor's elements, or make a tensor of a shape.
+"""Ops that rearrange a tensor's elements, or that make a tensor of a given shape.
 
-An op with a `shape` attribute has None there for each dimension that is known only when it runs,
-and takes those as scalar inputs, `sizes`.
+If an op has a `shape` attribute, that attribute has None for each dimension that is known only at
+run time. The op takes those dimensions as scalar inputs, called `sizes`.
 """
 
 import functools
@@ -24,7 +24,7 @@ from beamfed.records.tensors import Array, canonical_dtype, storage_dtype
 
 
 def split_shape(shape: Any) -> tuple[Dims, list[Value]]:
-    """A shape whose entries may be traced, as the attribute and the `sizes` inputs."""
+    """Splits a shape whose entries may be traced into the `shape` attribute and `sizes` inputs."""
     is_vector = isinstance(shape, Output | np.ndarray) and shape.ndim == 1
     dims = list(shape) if is_vector or isinstance(shape, Sequence) else [shape]
     if any(d is None for d in dims):
@@ -43,9 +43,9 @@ def join_shape(shape: Dims, sizes: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def known_shape(shape: Dims, sizes: Sequence[TensorType]) -> Dims:
-    """For type rules: the shape, as far as it is known."""
+    """Checks `shape` and `sizes` for a type rule, and returns the shape as far as it is known."""
     if not all(d is None or isinstance(d, int) for d in shape):
-        raise TypeError(f"a shape holds integers, unlike {shape}")
+        raise TypeError(f"a shape holds integers, but this one is {shape}")
     if shape.count(None) != len(sizes) or any(
         s.shape != () or s.dtype.kind not in "iu" for s in sizes
     ):
@@ -69,7 +69,10 @@ SIZE = register_op(
 
 
 def size(x: Value, axis: int | None = None) -> Value:
-    """The length of an axis, or the number of elements: an int if it is known, else traced."""
+    """Returns the length of an axis, or the number of elements by default.
+
+    The result is a Python int if it is known while tracing, and otherwise a traced integer.
+    """
     x = as_value(x)
     if x.shape is not None:
         axis = None if axis is None else rules.checked_axis(axis, x.ndim)
@@ -80,7 +83,7 @@ def size(x: Value, axis: int | None = None) -> Value:
 
 
 def shape(x: Value) -> tuple[Value, ...]:
-    """Like `x.shape`, with a traced integer in place of each None."""
+    """Returns the shape as a tuple, with a traced integer wherever `x.shape` has None."""
     x = as_value(x)
     return tuple(size(x, axis) for axis in range(x.ndim))
 
@@ -108,12 +111,16 @@ RESHAPE = register_op(
 
 
 def reshape(x: Value, shape: Any) -> Value:
-    """As in NumPy. An entry may be traced; None keeps the dimension that `x` has there."""
+    """Returns the elements of `x` in another shape, in which one entry may be -1 as in NumPy.
+
+    An entry may also be a traced integer, or None to keep the length that `x` has on that axis.
+    """
     x = as_value(x)
     if isinstance(shape, Sequence):
         shape = [size(x, axis) if d is None else d for axis, d in enumerate(shape)]
     dims, sizes = split_shape(shape)
-    # Where the sizes are just the unknown dimensions of `x`, the rest can be worked out now.
+    # If the traced sizes are exactly the unknown dimensions of `x`, they cancel out, and the other
+    # dimensions can be worked out while tracing.
     if sizes and None in (x.shape or ()) and _are_unknown_dims(sizes, x):
         rest = math.prod(d for d in dims if d is not None and d != -1)
         own = math.prod(d for d in x.shape if d is not None)
@@ -134,6 +141,7 @@ def _are_unknown_dims(sizes: Sequence[Output], x: Value) -> bool:
 
 
 def ravel(x: Value) -> Value:
+    """Returns the elements of `x` as a vector, in row-major order."""
     return reshape(x, (-1,))
 
 
@@ -147,7 +155,7 @@ def _expand_type(x: TensorType, *, dim: int | tuple[int, ...]) -> TensorType:
 
 @functools.cache
 def _new_axes(rank: int, dim: int | tuple[int, ...]) -> tuple[Any, ...]:
-    """An index that expands, at a tenth of the cost of `np.expand_dims`."""
+    """Returns an index that inserts the axes. Using it costs a tenth of `np.expand_dims`."""
     rank += len(dim) if isinstance(dim, tuple) else 1
     new = rules.checked_axes(dim, rank)
     return (*(None if axis in new else slice(None) for axis in range(rank)), ...)
@@ -177,11 +185,13 @@ SQUEEZE = register_op(
 
 
 def expand_dims(x: Value, axis: int | Sequence[int]) -> Value:
+    """Inserts an axis of length 1 at each given position of the result."""
     x = as_value(x)
     return x if isinstance(axis, Sequence) and not axis else EXPAND_DIMS(x, dim=axis)
 
 
 def squeeze(x: Value, axis: int | Sequence[int] | None = None) -> Value:
+    """Removes the given axes of length 1, or by default all axes known to have length 1."""
     x = as_value(x)
     if axis is None:
         axis = [i for i in range(x.ndim) if x.shape[i] == 1]
@@ -206,12 +216,15 @@ TRANSPOSE = register_op(
 
 
 def transpose(x: Value, axes: Sequence[int] | None = None) -> Value:
+    """Puts the axes in the order `axes`, or reverses their order by default."""
     x = as_value(x)
-    perm = list(range(x.ndim))[::-1] if axes is None else [a + len(axes) * (a < 0) for a in axes]
-    return TRANSPOSE(x, perm=perm)
+    if axes is None:
+        axes = range(x.ndim)[::-1]
+    return TRANSPOSE(x, perm=[axis + len(axes) if axis < 0 else axis for axis in axes])
 
 
 def moveaxis(x: Value, source: int, destination: int) -> Value:
+    """Moves the axis `source` to the position `destination`. The other axes keep their order."""
     x = as_value(x)
     axes = list(range(x.ndim))
     moved = axes.pop(rules.checked_axis(source, x.ndim))
@@ -220,6 +233,7 @@ def moveaxis(x: Value, source: int, destination: int) -> Value:
 
 
 def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
+    """Exchanges two axes."""
     x = as_value(x)
     first, second = (rules.checked_axis(axis, x.ndim) for axis in (axis1, axis2))
     return transpose(x, [{first: second, second: first}.get(a, a) for a in range(x.ndim)])
@@ -239,7 +253,7 @@ def _broadcast(x: Array, *sizes: Any, shape: Dims) -> Array:
     target = join_shape(shape, sizes)
     if x.ndim or x.dtype.kind == "O" or min(target, default=0) < 0:
         return np.broadcast_to(x, target)
-    # A scalar is spread in every gradient of a sum, and this way is four times as quick.
+    # The gradient of every sum broadcasts a scalar, and this is four times as quick as NumPy's way.
     return np.ndarray(target, x.dtype, x.tobytes(), 0, (0,) * len(target))
 
 
@@ -269,6 +283,7 @@ SUM_TO = register_op(
 
 
 def broadcast_to(x: Value, shape: Any) -> Value:
+    """Broadcasts `x` to a shape, whose entries may be traced."""
     dims, sizes = split_shape(shape)
     return BROADCAST_TO(as_value(x), *sizes, shape=dims)
 
@@ -290,29 +305,35 @@ def unbroadcast(g: Value, x: Value, operands: Sequence[Value]) -> Value:
 
 
 def full(shape: Any, fill_value: Value, dtype: Any = None) -> Value:
+    """Returns a tensor filled with `fill_value`. The entries of `shape` may be traced."""
     filler = fill_value if dtype is None else ops().cast(fill_value, dtype)
     filled = broadcast_to(filler, shape)
     return filled.copy() if isinstance(filled, np.ndarray) and not current_graph() else filled
 
 
 def zeros(shape: Any, dtype: Any = np.float32) -> Value:
+    """Returns a tensor of this shape filled with zeros, or with empty text if the dtype is text."""
     dtype = storage_dtype(canonical_dtype(dtype))
     return full(shape, np.full((), "" if dtype.kind == "O" else 0, dtype))
 
 
 def ones(shape: Any, dtype: Any = np.float32) -> Value:
+    """Returns a tensor of this shape filled with ones."""
     return full(shape, 1, dtype)
 
 
 def zeros_like(x: Value, dtype: Any = None) -> Value:
+    """Returns zeros with the shape of `x`, and by default its dtype."""
     return zeros(shape(x), dtype or as_value(x).dtype)
 
 
 def ones_like(x: Value, dtype: Any = None) -> Value:
+    """Returns ones with the shape of `x`, and by default its dtype."""
     return ones(shape(x), dtype or as_value(x).dtype)
 
 
 def full_like(x: Value, fill_value: Value, dtype: Any = None) -> Value:
+    """Returns a tensor filled with `fill_value`, with the shape of `x` and by default its dtype."""
     return full(shape(x), fill_value, dtype or as_value(x).dtype)
 
 
@@ -334,6 +355,9 @@ RANGE = register_op(
 
 
 def arange(start: Value, stop: Value | None = None, step: Value = 1, dtype: Any = None) -> Value:
-    """As in NumPy, for integer bounds, which may be traced."""
+    """Returns the integers from `start` up to but not including `stop`, or from 0 up to `start`.
+
+    The bounds and the step must be integers, and may be traced.
+    """
     found = RANGE(*rules.promote(*((0, start) if stop is None else (start, stop)), step))
     return found if dtype is None else ops().cast(found, dtype)

@@ -81,25 +81,34 @@ SEARCH_SORTED = register_op(
 
 
 def argsort(x: Value, axis: int = -1) -> Value:
-    """Stable: equal values keep their order."""
+    """Returns the int32 indices that sort `x` along an axis. Equal values keep their order."""
     return ARGSORT(as_value(x), axis=axis)
 
 
 def sort(x: Value, axis: int = -1) -> Value:
+    """Returns `x` sorted in ascending order along an axis."""
     return take_along_axis(x, argsort(x, axis), axis)
 
 
 def top_k(x: Value, k: int) -> tuple[Value, Value]:
-    """The k largest values along the last axis, largest first, and their indices."""
+    """Returns the `k` largest values along the last axis, largest first, and their indices."""
     indices = TOP_K(as_value(x), k=k)
     return take_along_axis(x, indices), indices
 
 
 def unique(x: Value, return_inverse: bool = False) -> Value:
-    """A vector's distinct values, sorted; on request also where each element is among them."""
+    """Returns the distinct values of a vector, sorted.
+
+    With `return_inverse`, it also returns the index of each element of `x` among those values.
+    """
     values, inverse = UNIQUE(elementwise.stop_gradient(x))
     return (values, inverse) if return_inverse else values
 
 
 def searchsorted(ordered: Value, values: Value, side: str = "left") -> Value:
+    """Returns the index at which each of `values` would be inserted into the sorted vector.
+
+    `side` is "left" to insert before any equal elements of `ordered`, or "right" to insert after
+    them.
+    """
     return SEARCH_SORTED(*rules.promote(ordered, values), side=side)

@@ -1,4 +1,4 @@
-"""Dense tensors from indices: `SparseToDense` and one-hot."""
+"""Ops that build dense tensors from indices: `SparseToDense` and `OneHot`."""
 
 import math
 from typing import Any
@@ -14,13 +14,13 @@ from beamfed.graph.registry import register_op
 from beamfed.graph.types import Dims, ShapeError, TensorType, format_shape
 from beamfed.records.tensors import Array, DType
 
-_HIGHEST_RANK = 64  # NumPy's
+_HIGHEST_RANK = 64  # NumPy's limit
 
 
 def _check_shapes(
     indices: Dims | None, output_shape: Dims | None, values: Dims | None, default: Dims | None
 ) -> None:
-    """Serves the type rule, with what is known of the shapes, and the kernel, with all of them."""
+    """Checks the inputs' shapes, which are exact in the kernel and partial in the type rule."""
     if indices is not None and len(indices) > 2:
         raise ShapeError(
             f"sparse_indices should be a scalar, a vector or a matrix, not {format_shape(indices)}"
@@ -125,11 +125,16 @@ def sparse_to_dense(
     default_value: Value = 0,
     validate_indices: bool = True,
 ) -> Value:
-    """A tensor that holds `values` at `indices` and the default elsewhere.
+    """Returns a tensor of `output_shape` with `values` at `indices`, and the default elsewhere.
 
-    Indices are a scalar, a vector or an [n, rank] matrix; values are one scalar or n. An index out
-    of bounds is always an error. When validating, so is one that is repeated or out of order;
-    otherwise the last value for an index wins.
+    Args:
+        indices: A scalar, a vector or an [n, rank] matrix. An index out of bounds is always an
+            error.
+        output_shape: The result's shape, as a vector of integers.
+        values: One scalar for all indices, or a vector of n values.
+        default_value: The value of every other element.
+        validate_indices: If true, an index that is repeated or out of order is an error. If false,
+            the last value for an index wins.
     """
     values = as_value(values)
     dtype = TensorType(values.dtype).dtype
@@ -175,5 +180,8 @@ ONE_HOT = register_op(
 
 
 def one_hot(indices: Value, depth: int, dtype: Any = np.float32) -> Value:
-    """Adds a last axis. An index outside [0, depth) is an error."""
+    """Adds a last axis of length `depth`, which is 1 at each index and 0 elsewhere.
+
+    An index outside [0, depth) is an error.
+    """
     return ONE_HOT(as_value(indices), depth=depth, dtype=dtype)

@@ -20,7 +20,8 @@ def _for_each_text(name: str, function: Callable[[str], int], dtype: Any) -> Op:
 
     def kernel(x: Array) -> Array:
         texts = x.ravel().tolist()
-        found = {text: function(text) for text in set(texts)}  # categories repeat a few values
+        # Compute each distinct text once, since a column of categories repeats a few values.
+        found = {text: function(text) for text in set(texts)}
         return np.fromiter(map(found.__getitem__, texts), dtype, x.size).reshape(x.shape)
 
     return register_op(name, "input -> output", type_rule=type_rule, kernel=kernel, memory="new")
@@ -31,14 +32,14 @@ LENGTH = _for_each_text("StringLength", len, np.int32)
 
 
 def string_hash(x: Value, buckets: int | None = None) -> Value:
-    """The 8-byte BLAKE2b digest of each text's UTF-8, as a little-endian uint64.
+    """Returns a uint64 hash of each text: the 8-byte BLAKE2b digest of its UTF-8, little-endian.
 
-    With `buckets`, its remainder by that number, as an int32.
+    With `buckets`, it returns the hash modulo that number, as an int32.
     """
     hashed = HASH(rules.as_value(x))
     return hashed if buckets is None else elementwise.cast(hashed % buckets, np.int32)
 
 
 def string_length(x: Value) -> Value:
-    """In characters."""
+    """Returns the number of characters in each text, as an int32."""
     return LENGTH(rules.as_value(x))

@@ -20,7 +20,7 @@ def pair(value: int | Sequence[int]) -> Pair:
 
 
 def as_padding(padding: Any) -> Padding:
-    """Reads "same", "valid", one width, a width for each axis, or a pair for each axis."""
+    """Normalizes a padding: "same", "valid", one width, or a width or a pair for each axis."""
     if isinstance(padding, str):
         return padding.upper()
     vertical, horizontal = pair(padding)
@@ -28,7 +28,11 @@ def as_padding(padding: Any) -> Padding:
 
 
 class Window:
-    """A window placed on an image whose height and width may be unknown."""
+    """A window that slides over an image, whose height and width may be unknown.
+
+    `pads` holds the padding before and after each of those two axes, and `out` holds the result's
+    height and width.
+    """
 
     def __init__(
         self, image: Any, size: Any, strides: Pair, padding: Padding, dilations: Pair = (1, 1)
@@ -71,12 +75,12 @@ class Window:
         return padded[:, rows, columns]
 
     def taps(self, padded: Array) -> Iterator[tuple[Pair, Array]]:
-        """For each place in the window, a view of what it sees at every output position."""
+        """Yields each position in the window, and a view of its pixel for every output."""
         for i, j in itertools.product(*map(range, self.size)):
             yield (i, j), padded[:, self._along(0, i), self._along(1, j)]
 
     def patches(self, padded: Array) -> Array:
-        """A view [batch, out height, out width, window height, window width, channels]."""
+        """Returns a view [batch, out height, out width, window height, window width, channels]."""
         batch, row, column, channel = padded.strides
         (down, across), (skip_rows, skip_columns) = self.strides, self.dilations
         return np.lib.stride_tricks.as_strided(
