@@ -29,6 +29,7 @@ Kind = Literal["number", "whole", "date", "amount", "name", "form"]
 MISSING, WHOLE, FRACTION, DATE, UNDECLARED, WORD, PROSE = FORMS = range(7)
 _MOST_WORDS_OF_A_NAME = 2
 _LIST_OF_NUMBERS = r"^(\[*-?\d[-+.\de]*\]*,? )+-?\d[-+.\de]*\]*$"
+_MOST_REMEMBERED, _LONGEST_REMEMBERED = 20_000, 100  # cells, and characters of a cell
 _LAST_SECOND = 2**43  # the latest time that NumPy can count in microseconds
 
 
@@ -116,7 +117,7 @@ class View:
             return values
         else:
             coded = pa.array(flat, pa.string()).dictionary_encode()
-            found = self._of_text(cells.clean(coded.dictionary))[coded.indices.to_numpy()]
+            found = self._of_distinct(coded.dictionary)[coded.indices.to_numpy()]
         if self.kind == "whole":
             fits = (found == np.trunc(found)) & (abs(found) < 2**63)
             found = np.where(fits, found, 0).astype(np.int64)
@@ -143,6 +144,22 @@ class View:
         is_wanted = self.kind == "amount" or self.holds_dates == (self.kind == "date")
         return numbers if is_wanted else np.full(len(numbers), np.nan)
 
+    def _of_distinct(self, distinct: pa.Array) -> Array:
+        """Reads distinct cells, and remembers the short ones.
+
+        Parsing takes milliseconds however few the cells are, and a round reads the same categories
+        for every block of clients.
+        """
+        known, texts = _remembered(self.kind, self.rule), distinct.to_pylist()
+        if all(text in known for text in texts):
+            dtype = {"name": object, "form": np.int32}.get(self.kind, np.float64)
+            return np.array([known[text] for text in texts], dtype)
+        found = self._of_text(cells.clean(distinct))
+        if len(known) + len(texts) <= _MOST_REMEMBERED:
+            pairs = zip(texts, found.tolist(), strict=True)
+            known.update(pair for pair in pairs if len(pair[0]) <= _LONGEST_REMEMBERED)
+        return found
+
     def _of_text(self, text: pa.Array) -> Array:
         words: Array = text.fill_null("").to_numpy(zero_copy_only=False)
         if self.kind == "date":
@@ -167,6 +184,12 @@ class View:
         is_list = _truths(pc.match_substring_regex(others, _LIST_OF_NUMBERS))
         forms[is_word] = np.where(is_list | self.rule.needs_declaring(others), UNDECLARED, plain)
         return forms
+
+
+@functools.cache
+def _remembered(kind: Kind, rule: Rule) -> dict[str, str | float]:
+    """Returns the values of the cells that this process has read in this way so far."""
+    return {}
 
 
 def spelt(values: Array, are_dates: bool) -> Array:

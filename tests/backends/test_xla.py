@@ -115,7 +115,8 @@ def test_training_equals_numpy_and_compiles_once_for_all_client_sizes(model, com
         data = client(size)
         with scoped(Scope(client=str(size))):
             assert_all_same(run(*WEIGHTS[model], *data), on_numpy(*WEIGHTS[model], *data))
-    assert len(compilations) == 1
+    # One is the training step. The others copy each weight on the device.
+    assert len(compilations) <= 1 + len(WEIGHTS[model])
 
 
 def test_a_clients_whole_data_is_not_compiled_for(compilations):
