@@ -38,8 +38,8 @@ HEAD = """\
 
 <!-- `make docs` generates this page from the docstrings. Edit those. -->
 
-These are the public names of `import beamfed as bf`. A later release keeps them working, and any
-other name is private. The [other pages](../README.md#manual) explain how they fit together.
+These are the public names of `import beamfed as bf`. A later release keeps them working, along with
+whatever the [other pages](../README.md#manual) teach. Any other name is private.
 """
 
 

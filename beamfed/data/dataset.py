@@ -265,7 +265,7 @@ def load(
       client: The column of client ids. With several, each combination of their cells is a client.
       label: The column to predict, or several. Rows that lack one are counted and left out.
       client_per_file: Treat each file as one client.
-      split_into: Deal the rows to this many simulated clients; 1 is the centralized baseline.
+      split_into: Deal the rows to this many simulated clients.
       scheme: How `split_into` deals the rows: `iid`, `dirichlet` or `shards`.
       alpha: The concentration of the `dirichlet` scheme. A lower value skews the labels more.
       shards_per_client: How many shards each client gets under the `shards` scheme. A shard is

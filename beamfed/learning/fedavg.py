@@ -332,7 +332,8 @@ def fedavg(
     if error_feedback:
         chain.append(parts.error_feedback())
     if speed_spread is not None or deadline is not None:
-        chain.append(parts.speeds(USUAL_SPREAD if speed_spread is None else speed_spread, deadline))
+        spread = USUAL_SPREAD if speed_spread is None else speed_spread
+        chain.append(parts.speeds(speed_spread=spread, deadline=deadline))
     check_measures(loss, metrics or {})
     client = sgd() if client is None else client
     automatic_rate = False
@@ -445,7 +446,7 @@ def ditto(model: Model, *, mu: float = 0.1, **settings: Unpack[Options]) -> FedA
 
     The personal model's loss gains `mu / 2` times its squared distance from the shared model.
     """
-    return _fedavg_with_part(parts.personal_model(mu), model, settings)
+    return _fedavg_with_part(parts.personal_model(mu=mu), model, settings)
 
 
 def fedbuff(
@@ -462,7 +463,11 @@ def fedbuff(
     if settings.get("deadline") is not None:
         raise InputError("FedBuff waits for no client, so it takes no `deadline`.")
     spread = settings.pop("speed_spread", None)
-    part = parts.buffered(USUAL_SPREAD if spread is None else spread, concurrency, max_staleness)
+    part = parts.buffered(
+        speed_spread=USUAL_SPREAD if spread is None else spread,
+        concurrency=concurrency,
+        max_staleness=max_staleness,
+    )
     return _fedavg_with_part(part, model, settings)
 
 

@@ -58,7 +58,7 @@ class Aggregated:
       mean: The aggregated update, at the server.
       state: The aggregator's next state, at the server.
       metrics: Values at the server, by name. The round reports each as `train/NAME`.
-      taps: Values at the clients, by name, for client parts such as error feedback.
+      taps: Values at the clients, by name, for error feedback. Only built-in aggregators set it.
     """
 
     mean: Any

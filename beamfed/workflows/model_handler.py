@@ -14,6 +14,7 @@ from beamfed.graph.function import extension_ops
 from beamfed.records import files
 from beamfed.runs.stored import RunView
 from beamfed.workflows import other_data
+from beamfed.workflows.kept_states import kept_state
 from beamfed.workflows.loose_rows import LooseRows, Sorter
 from beamfed.workflows.predictor import Findings, Predictor, Query
 
@@ -30,7 +31,8 @@ class ModelHandler(base.ModelHandler[Any, base.PredictionResult, Any]):
     gives. A result does not depend on the other rows of its batch.
 
     Args:
-      model: A run, or a `.tflite`, `.onnx` or `.npz` file. Workers read it from its path.
+      model: A run, or a `.tflite`, `.onnx` or `.npz` file. Workers read it from its path. For an
+        earlier round or a personal model, give `run.at_round(n)` or `run.as_client(id)`.
       keep: Columns to copy into each inference, as text. The client columns are always copied.
       probabilities: Whether to add a column for each class.
       min_batch_size, max_batch_size, max_batch_duration_secs: As in Beam's own handlers.
@@ -56,6 +58,11 @@ class ModelHandler(base.ModelHandler[Any, base.PredictionResult, Any]):
             "max_batch_duration_secs": max_batch_duration_secs,
         }
         self._path = model.path if isinstance(model, RunView) else files.absolute(model)
+        self._round, self._client = None, None
+        if isinstance(model, RunView):
+            self._client = model._client
+            if model.round < RunView(model.path).round:
+                self._round = model.round
         self._keep, self._probabilities = keep, probabilities
         self._data = dataclasses.replace(load({}, **reading), name=_NAME, _parts=())
         predictor = Predictor.open(model)  # A mistake then shows before the pipeline runs.
@@ -65,8 +72,16 @@ class ModelHandler(base.ModelHandler[Any, base.PredictionResult, Any]):
         self._ops = extension_ops(predictor.saved.function)
 
     def load_model(self) -> Any:
-        predictor = Predictor.open(self._path)
+        predictor = Predictor.open(self._model())
         return _Server(predictor, predictor.query(self._data, self._keep, self._probabilities))
+
+    def _model(self) -> RunView | str:
+        """Reopens the model on a worker, at the round and as the client that were chosen."""
+        if self._round is None and self._client is None:
+            return self._path
+        run = RunView(self._path)
+        run = run if self._round is None else kept_state(run, self._round)
+        return run if self._client is None else run.as_client(self._client)
 
     def run_inference(
         self, batch: Sequence[Any], model: Any, inference_args: dict[str, Any] | None = None
@@ -83,7 +98,8 @@ class ModelHandler(base.ModelHandler[Any, base.PredictionResult, Any]):
             raise InputError("The model takes no `inference_args`. Give options to ModelHandler.")
 
     def update_model_path(self, model_path: str | None = None) -> None:
-        self._path = model_path or self._path
+        if model_path:
+            self._path, self._round, self._client = model_path, None, None
 
     def get_metrics_namespace(self) -> str:
         return "BeamML_beamfed"

@@ -28,7 +28,8 @@ class Run(RunView):
     def wait(self, *, beam_flags: Sequence[str] = ()) -> "Run":
         """Waits until the run has ended, and returns a new `Run` that has all its rounds.
 
-        Raises `JobError` unless the run has finished. `beam_flags` are needed only for credentials.
+        Raises `GateError` if drift stopped the run, and `JobError` if it ended unfinished for any
+        other reason. `beam_flags` are needed only for credentials.
         """
         following.wait(self.path, beam_flags)
         return Run(self.path)

@@ -16,9 +16,12 @@ import click
 import pytest
 
 import beamfed as bf
+from beamfed.analytics.questions import Answer
 from beamfed.cli.main import beamfed
 from beamfed.data.store import Clients
 from beamfed.learning.stacking import Uploads
+from beamfed.privacy.budget import Budget
+from beamfed.workflows.train_transform import Trained
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 
@@ -67,23 +70,27 @@ def describe_class(name, cls):
 
 
 MADE_BY_THE_LIBRARY = {"Computation", "Dataset", "Net", "OpBuilder", "Operation", "Output", "Run"}
-MADE_BY_THE_LIBRARY |= {"BoundModel", "Clients", "Uploads"}
+MADE_BY_THE_LIBRARY |= {"Answer", "BoundModel", "Budget", "Clients", "GateError", "Trained", "Uploads"}
 # The manual teaches these, which only an instance has.
 ATTRIBUTES = {
-    "Net": ("outputs", "training"),
+    "Net": ("id_counts", "mask", "outputs", "training"),
     "Run": ("path", "settings"),
     "Store": ("clients", "columns", "examples", "path"),
 }
 # They have no underscore because other packages of beamfed use them. The manual does not name them.
 INTERNAL = {
+    "Answer": {"of_dates"},
+    "Budget": {"allowance", "check", "epsilon_of", "mu_squared_for", "uses"},
+    "Clients": {"stored_bytes"},
     "Computation": {"bind"},
     "FederatedComputation": {"bind"},
     "Operation": {"attrs", "definition", "location"},
     "Output": {"handle"},
     "Store": {"all_sizes", "column"},
     "TensorType": {"dims"},
-    "Uploads": {"culprit"},
+    "Uploads": {"bound", "bytes", "colluding", "culprit", "divisor", "extra_bytes"},
 }
+INTERNAL["Uploads"] |= {"noise_multiplier", "replace", "values"}
 
 
 def commands():
@@ -96,8 +103,12 @@ def surface():
         yield from describe(f"bf.{name}", getattr(bf, name))
     yield from describe("Store.read gives Clients", Clients)
     yield from describe("Aggregator.aggregate takes Uploads", Uploads)
+    yield from describe("analyze gives Answer", Answer)
+    yield from describe("budget gives Budget", Budget)
+    yield from describe("Train gives Trained", Trained)
     for command in commands():
-        for parameter in command.params:
+        # A hidden option is parsed only so that it can be refused with a reason.
+        for parameter in (p for p in command.params if not getattr(p, "hidden", False)):
             words = [*parameter.opts, *parameter.secondary_opts]
             choices = "|".join(getattr(parameter.type, "choices", ()))
             default = parameter.default if isinstance(parameter.default, int | float | str) else ""

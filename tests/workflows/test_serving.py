@@ -200,3 +200,13 @@ def test_predicting_in_process_imports_no_beam(run):
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "['id', 'prediction', 'probability'] False\n", done.stderr
+
+
+def test_the_handler_keeps_the_round_and_the_client_that_were_chosen(rows, tmp_path):
+    data = bf.load(write_csv(tmp_path / "d.csv", shoppers(300, 0)), client="id", label="y")
+    run = train(data, tmp_path / "run", 2, bf.ditto(bf.models.linear()))
+    file, found = as_file(rows, tmp_path / "rows.jsonl"), []
+    for model in (run, run.at_round(1), run.as_client("007"), run.at_round(1).as_client("007")):
+        found.append([answer["probability"] for answer in infer(model, rows)])
+        assert found[-1] == pytest.approx(model.predict(file)["probability"].to_pylist())
+    assert len(set(map(tuple, found))) == 4

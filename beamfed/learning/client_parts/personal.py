@@ -117,7 +117,7 @@ def personal_layers(patterns: str | Sequence[str]) -> ClientPart:
     return PersonalLayers((patterns,) if isinstance(patterns, str) else tuple(patterns))
 
 
-def personal_model(mu: float = 0.1) -> ClientPart:
+def personal_model(*, mu: float = 0.1) -> ClientPart:
     """Returns a client part with which each client also trains a personal model, as in Ditto.
 
     The personal model's loss gains `mu / 2` times its squared distance from the shared model.

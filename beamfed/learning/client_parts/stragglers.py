@@ -142,24 +142,25 @@ class Buffered(_Timed):
         return self.concurrency
 
 
-def speeds(spread: float = USUAL_SPREAD, deadline: float | None = None) -> ClientPart:
+def speeds(*, speed_spread: float = USUAL_SPREAD, deadline: float | None = None) -> ClientPart:
     """Returns a client part that gives each client a speed, and the run a simulated clock.
 
     A client takes 0.01 seconds for each row that it trains on, times a log-normal factor of its
     own. A round waits for its slowest client.
 
     Args:
-      spread: The standard deviation of the factor's logarithm.
+      speed_spread: The standard deviation of the factor's logarithm.
       deadline: A client that would take more than this many seconds is left out of the round.
     """
-    check_not_negative("`speed_spread`", spread)
+    check_not_negative("`speed_spread`", speed_spread)
     if deadline is not None:
         check_positive("`deadline`", deadline)
-    return Speeds(float(spread), deadline and float(deadline))
+    return Speeds(float(speed_spread), deadline and float(deadline))
 
 
 def buffered(
-    spread: float = USUAL_SPREAD,
+    *,
+    speed_spread: float = USUAL_SPREAD,
     concurrency: int | None = None,
     max_staleness: int = USUAL_STALENESS,
 ) -> ClientPart:
@@ -168,14 +169,14 @@ def buffered(
     An update that was trained from weights t versions old is multiplied by `1 / sqrt(1 + t)`.
 
     Args:
-      spread: How much the clients' speeds differ, as in `speeds`.
+      speed_spread: How much the clients' speeds differ, as in `speeds`.
       concurrency: How many clients train at once. The default is four times the cohort, or the
         whole population if that is smaller.
       max_staleness: How many old versions of the weights the server keeps. A client that is slower
         still trains from the oldest.
     """
-    check_not_negative("`speed_spread`", spread)
+    check_not_negative("`speed_spread`", speed_spread)
     if concurrency is not None:
         check_count("`concurrency`", concurrency, 1)
     check_count("`max_staleness`", max_staleness, 1, _MOST_VERSIONS)
-    return Buffered(float(spread), concurrency, int(max_staleness))
+    return Buffered(float(speed_spread), concurrency, int(max_staleness))
