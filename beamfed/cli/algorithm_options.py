@@ -398,6 +398,11 @@ def _model(name: str) -> Any:
         return import_model(name)
     if ":" in name:
         return import_object(name)
+    if name.lower().endswith((".pt", ".pth")):
+        raise InputError(
+            f"{name} is a PyTorch file, which needs the model's code too. Give module:name for a "
+            "`bf.from_torch(module)` in your own Python file, or export the model to ONNX."
+        )
     raise InputError(
         f"There is no model '{name}'.{suggest(name, models.__all__)} Choose "
         f"{', '.join(models.__all__)}, a .tflite or .onnx file, or module:function."

@@ -72,6 +72,7 @@ def command(explain: bool, as_json: bool, **given: Any) -> None:
     from beamfed.report.page import write_report
     from beamfed.workflows.comparing.running import run_study
     from beamfed.workflows.comparing.study import PAGE, RESULTS, TABLE
+    from beamfed.workflows.study_folder import RUNS
 
     with users_mistakes():
         spec = spec_from(**given)
@@ -87,6 +88,8 @@ def command(explain: bool, as_json: bool, **given: Any) -> None:
     click.echo(str(study))
     page = show(files.join(str(spec.out), PAGE))
     click.echo(f"{page} has the curves. Beside it are {TABLE} and {RESULTS}.")
+    runs = show(files.join(str(spec.out), RUNS))
+    click.echo(f"The runs are in {runs}. You can export or evaluate any of them.")
 
 
 command.params += _options_of_train()

@@ -95,7 +95,7 @@ def _print_private(run: str, found: dict[str, Any]) -> None:
     privacy = found["privacy"]
     click.echo(f"{show(run)} after round {found['round']}, as means over the clients")
     rows = ([name, found[name], *ends] for name, ends in found["intervals"].items())
-    print_table([["", "with noise", "95% from", "to"], *rows])
+    print_table([["", "with noise", "low (95%)", "high (95%)"], *rows])
     if privacy.get("reproducible"):
         click.echo("The noise follows from the seed, so these are not private.")
     else:

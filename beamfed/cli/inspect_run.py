@@ -50,7 +50,9 @@ def show_run(run: "Run", path: str, as_json: bool) -> None:
     if found := _drift(run):
         from beamfed.workflows.drifting import as_table
 
-        click.echo("\n".join(["The data beside that of init_from", *as_table(found["drift"])]))
+        click.echo(
+            "\n".join(["How the data compares with that of init_from", *as_table(found["drift"])])
+        )
     if history := run.history:
         names = [name for name, value in history[-1].items() if isinstance(value, int | float)]
         # The rounds that were evaluated are preferred, since only they fill every column.

@@ -86,9 +86,9 @@ def _show_append(done: "Appended", out: str, as_json: bool) -> None:
     if done.passed_over:
         first, more = show(done.passed_over[0]), len(done.passed_over) - 1
         click.echo(
-            f"Passed over, since the store has it: {first}"
+            f"Skipped, since the store has it: {first}"
             if not more
-            else f"Passed over, since the store has them: {first} and {more:,} more"
+            else f"Skipped, since the store has them: {first} and {more:,} more"
         )
     if added.examples:
         counts = counted(added.examples, "row"), counted(added.clients, "client")

@@ -33,7 +33,7 @@ class Comparison(NamedTuple):
     """One figure of one column in the old and the new data, and whether it has drifted."""
 
     column: str
-    what: str  # a key of `_RULES`, or "column" for a new column
+    what: str  # a key of `_RULES`, "column" for a new column, or "dates"
     before: str
     now: str
     drifted: bool
@@ -41,6 +41,12 @@ class Comparison(NamedTuple):
     def describe(self) -> str:
         if self.what == "column":
             return f"The column {self.column!r} is new, and the model ignores it."
+        if self.what == "dates":
+            return (
+                f"The dates of {self.column!r} have {self.now}, far from those that the model was "
+                f"scaled for ({self.before}). If it is a timestamp, start a new series of runs "
+                "with that column in `exclude`."
+            )
         return f"The {self.what} of {self.column!r} was {self.before}, and is now {self.now}."
 
 

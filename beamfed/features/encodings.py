@@ -22,6 +22,7 @@ from beamfed.records.tensors import STRING
 TEXT, NUMBER = TensorType(STRING), TensorType(np.float64)
 _LINEAR_REACH = 3.0  # Past this many deviations, a heavy-tailed number grows as a logarithm.
 _SECONDS_A_DAY = 86_400
+_DATES_REACH = 3.0  # how many deviations the mean of new dates may be from the training data's
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,17 @@ class Number:
         kind = "date" if self.date else "number"
         return f"{kind}, {scale_in_words(self.mean, self.deviation, self.date)}"
 
+    def is_outrun_by(self, mean: float) -> bool:
+        """Whether this is a date, and new dates with this mean are far from those of training.
+
+        That happens to a timestamp as time passes, and the growing input then swamps the others.
+        """
+        return self.date and 0 < self.deviation * _DATES_REACH < abs(mean - self.mean)
+
 
 def scale_in_words(mean: float, deviation: float, date: bool) -> str:
     if date:
-        day = np.datetime64(round(mean / _SECONDS_A_DAY), "D")
+        day = np.datetime64(int(mean // _SECONDS_A_DAY), "D")
         return f"mean {day}, deviation {deviation / _SECONDS_A_DAY:.4g} days"
     rounded = (f"{x:,.0f}" if 1e4 <= abs(x) < 1e12 else f"{x:.4g}" for x in (mean, deviation))
     return "mean {}, deviation {}".format(*rounded)

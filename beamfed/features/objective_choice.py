@@ -91,7 +91,7 @@ def next_token(
         raise InputError(
             f"`task='next-token'` needs a list of integers in each row, in a column that is "
             f"called {TOKENS} or is named with `label`. The columns are: "
-            f"{listing(known.columns)}."
+            f"{listing(known.columns) or 'none'}."
         )
     mask = known.mask_of(column.name)
     if given := next((name for name in lists if fold(name) == TOKEN_MASK), None):

@@ -160,14 +160,19 @@ class FedAvg:
         clip = describe_clip(stack) if noising else ""
         return Program(state, computations, clip, task.model.frozen, rate)
 
+    def check_parts_are_private(self) -> None:
+        """Refuses a client part that would void a private run's epsilon."""
+        for part in self.client_parts:
+            if part.not_private:
+                raise InputError(f"Epsilon would not hold, because {part.not_private}.")
+
     def _stack(self, noising: Noising | None, cohort: int, values: int) -> Sequence[Aggregator]:
         """Returns the aggregators that a round runs: the user's, and those that the run adds."""
         stack: Sequence[Aggregator] = self.aggregators
         for part in self.client_parts:
-            if noising and part.not_private:
-                raise InputError(f"Epsilon would not hold, because {part.not_private}.")
             stack = part.stacked(stack)
         if noising:
+            self.check_parts_are_private()
             return private_stack(stack, noising)
         for rule in stack:
             if isinstance(rule, Robust):

@@ -186,6 +186,15 @@ class RunView:
             _log.warning("%s diverged, so its model is likely to be useless.", self.path)
         return self._stored.weights() | self._own_weights
 
+    def __fspath__(self) -> str:
+        """Lets a run stand for its folder, as in `init_from=run`."""
+        if self._client is not None or self.round < RunView(self.path).round:
+            raise InputError(
+                f"This is one client's model or an earlier round of {self.path}, and only a run's "
+                "last shared model can be used here. Give the run's folder."
+            )
+        return self.path
+
     def as_client(self, client: str) -> Self:
         """Returns a view of this run with one client's personal model in place of the shared one.
 

@@ -1,6 +1,7 @@
 """Before a run's first round, compares its data with the data of the run of `init_from`."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,11 +11,12 @@ from beamfed.data.store import Store
 from beamfed.errors import GateError, InputError
 from beamfed.features import drift
 from beamfed.features.drift import Comparison
-from beamfed.features.encodings import Category
+from beamfed.features.encodings import Category, scale_in_words
 from beamfed.features.fitted import Features
 from beamfed.features.profile import Profile
 from beamfed.runs.stored import StoredRun
 from beamfed.terminal import table_lines
+from beamfed.workflows import other_data
 from beamfed.workflows.spec import TrainSpec
 
 _MOST_SHOWN = 30
@@ -51,10 +53,11 @@ def compared(
     """
     old = earlier.manifest.facts.profile or Profile.implied_by(earlier.features)
     found = [*drift.compare(old, profile), *_new_columns(spec, old, profile)]
+    found += _far_dates(store, earlier.features)
     found.sort(key=lambda comparison: not comparison.drifted)
     drifted = [comparison for comparison in found if comparison.drifted]
     kept = [comparison._asdict() for comparison in found[: max(len(drifted), _MOST_SHOWN)]]
-    _log.info("The data beside that of %s\n%s", earlier.path, "\n".join(as_table(kept)))
+    _log.info("How the data compares with that of %s\n%s", earlier.path, "\n".join(as_table(kept)))
     _tell_of_new_categories(store, earlier.features)
     if not drifted:
         return kept
@@ -92,6 +95,18 @@ def _new_columns(spec: TrainSpec, old: Profile, new: Profile) -> Iterator[Compar
         if fold(name) not in passed_over and is_used(name, settings):
             is_sure = old.others is not None
             yield Comparison(name, "column", "absent" if is_sure else "unused", "unused", is_sure)
+
+
+def _far_dates(store: Store, features: Features) -> Iterator[Comparison]:
+    """Yields the date columns that have left the model's scale.
+
+    They are compared with the model and not with the earlier run's data, because a timestamp moves
+    only a little each night.
+    """
+    for date, column in other_data.far_dates(store, features):
+        before = scale_in_words(date.mean, date.deviation, date=True)
+        now = scale_in_words(column.summary.mean, math.sqrt(column.summary.variance), date=True)
+        yield Comparison(date.column, "dates", before, now, True)
 
 
 def _tell_of_new_categories(store: Store, features: Features) -> None:

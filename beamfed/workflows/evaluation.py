@@ -38,6 +38,7 @@ from beamfed.runs.stored import RunView, StoredRun, stored
 from beamfed.workflows import labels, other_data, private_metrics, reading, tables
 from beamfed.workflows.finetuning import Finetuning
 from beamfed.workflows.kept_states import kept_state
+from beamfed.workflows.ledgers import warn_if_not_charged
 from beamfed.workflows.model_file import is_model_file
 from beamfed.workflows.spec import check_threads
 from beamfed.workflows.study_folder import refuse_study
@@ -115,6 +116,8 @@ def evaluate(
     with scratch_folder(runner) as folder:
         store = store_for(dataset, features, folder, runner, private=epsilon is not None)
         _warn_of_new_values(store, features)
+        for date, _ in other_data.far_dates(store, features):
+            other_data.warn_of_far_dates(date)
         labels.warn_of_others(features, store, "The data")
         has_clients = not store.manifest.arbitrary_clients
         if (out or finetuning) and not has_clients:
@@ -126,8 +129,11 @@ def evaluate(
         personal = stored(run).is_personal and not shared and run._client is None
         if personal and not has_clients:
             _log.warning("%s names no clients, so the shared model is measured.", dataset.name)
+        elif personal:
+            _log.info("Each client's own model is measured. For the shared one, give `shared`.")
         how = OnEachClient(personal and has_clients, finetuning)
         if epsilon is not None:
+            warn_if_not_charged(run, budget)
             allowance = private_metrics.pay(spending, f"evaluate {run.path}", features, store)
             return measure_privately(run, store, everyone, runner, allowance, threads, how)
         metrics, gathered = measure(run, store, everyone, runner, threads, out, how)

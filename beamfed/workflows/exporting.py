@@ -21,8 +21,9 @@ from beamfed.runs.stored import RunView, stored
 from beamfed.workflows import conditions, latest
 from beamfed.workflows.conditions import Condition
 from beamfed.workflows.kept_states import at_round, check_round, kept_rounds, kept_state
+from beamfed.workflows.ledgers import warn_if_not_charged
 from beamfed.workflows.model_file import with_guarantee
-from beamfed.workflows.scores import TEST, PrivateScores, Scores, main_metric
+from beamfed.workflows.scores import TEST, PrivateScores, Scores, main_metric, metric_of_each_label
 
 _log = logging.getLogger(__name__)
 
@@ -109,6 +110,7 @@ def export(run: RunView, spec: ExportSpec) -> Exported:
         )
     scores, gate = Scores(run, spec.test, spec.beam_flags), None
     if spec.epsilon is not None:
+        warn_if_not_charged(run, spec.budget)
         models = 1 if spec.no_worse_than is None else 2
         scores = PrivateScores(run, spec.test, spec.beam_flags, spec.spending, models)
         gate = {"epsilon": spec.epsilon, "delta": spec.delta or USUAL_DELTA}
@@ -117,6 +119,11 @@ def export(run: RunView, spec: ExportSpec) -> Exported:
     state = _chosen(run, spec.round, scores)
     model = with_guarantee(state, gate)
     checked = [*_required(run, state, spec, scores), *_compared(state, spec, scores)]
+    if state._client is not None and spec.needs_test_metrics and spec.test is None:
+        _log.warning(
+            "The gate measures this client's model on all clients' test rows. To measure it on "
+            "the client's own rows, give those as `test`."
+        )
     if failed := [conditions.describe(found) for found in checked if not found["holds"]]:
         if not scores.has_data and spec.needs_test_metrics:
             failed.append("The run was tested on no data. Give some with `test`.")
@@ -147,11 +154,15 @@ def _check_privacy(run: RunView, spec: ExportSpec, scores: Scores) -> None:
     if not spec.needs_test_metrics or spec.epsilon is not None or scores.is_built_in:
         return
     if not spec.public_test or scores.is_held_out:
-        raise InputError(
-            f"{run.path} is private, and its test metrics have no noise, so they cannot decide "
-            "what is released. Give `epsilon` for private ones, or give `test` data that is no "
-            "secret and say so with `public_test=True`."
-        )
+        raise unnoised_gate_error(run.path)
+
+
+def unnoised_gate_error(run: str) -> InputError:
+    return InputError(
+        f"{run} is private, and its test metrics have no noise, so they cannot decide what is "
+        "released. Give `epsilon` for private ones, with any `budget`. Or give `test` data that "
+        "is no secret, and say so with `public_test=True`."
+    )
 
 
 def _chosen(run: RunView, wanted: int | str | None, scores: Scores) -> RunView:
@@ -206,22 +217,29 @@ def _required(
 
 
 def _compared(state: RunView, spec: ExportSpec, scores: Scores) -> list[dict[str, Any]]:
-    """Returns the verdict on `no_worse_than`, or an empty list if there is no run to compare."""
+    """Returns the verdicts on `no_worse_than`, or an empty list if there is no run to compare."""
     if spec.no_worse_than is None:
         return []
     if (path := latest.named_run(spec.no_worse_than, beside=state.path)) is None:
         _log.warning("No other finished run matches %s, so none is compared.", spec.no_worse_than)
         return []
-    other, (metric, sign) = RunView(path), main_metric(state)
+    other = RunView(path)
     _check_comparable(state, other)
     try:
-        theirs = scores.measured(other).get(metric, math.nan)
+        theirs = scores.measured(other)
     except InputError as error:
         raise InputError(f"{other.path} cannot be measured on the same data. {error}") from None
-    source = f"{other.path} has {theirs:.4g} on the same data"
-    relation = ">=" if sign > 0 else "<="
-    condition = Condition(metric, relation, theirs - sign * spec.tolerance, source)
-    return [condition.check(scores.measured(state).get(metric))]
+    # Private metrics have no figures for each label.
+    metrics = [main_metric(state)] if spec.epsilon is not None else metric_of_each_label(state)
+    verdicts = []
+    for metric, sign in metrics:
+        bound = theirs.get(metric, math.nan)
+        source = f"{other.path} has {bound:.4g} on the same data"
+        condition = Condition(
+            metric, ">=" if sign > 0 else "<=", bound - sign * spec.tolerance, source
+        )
+        verdicts.append(condition.check(scores.measured(state).get(metric)))
+    return verdicts
 
 
 def _check_comparable(run: RunView, other: RunView) -> None:

@@ -12,8 +12,9 @@ from beamfed.privacy.calibration import Schedule, open_ledger
 from beamfed.privacy.ledger import Ledger
 from beamfed.privacy.settings import Privacy, warn_of_large_delta
 from beamfed.privacy.unit import Unit
+from beamfed.records import files
 from beamfed.runs.directory import is_run
-from beamfed.runs.stored import StoredRun
+from beamfed.runs.stored import RunView, StoredRun, stored
 
 _log = logging.getLogger(__name__)
 
@@ -100,10 +101,20 @@ def new_ledger(
     return ledger
 
 
+def warn_if_not_charged(run: RunView, budget: files.PathLike | None) -> None:
+    """Warns of private metrics that have no budget, if the run itself was charged to one."""
+    if budget is None and (ledger := stored(run).manifest.facts.ledger) and ledger.budget:
+        _log.warning(
+            "The run was charged to the budget %s, but these metrics are not. If they are about "
+            "the same clients, give that file as `budget`.",
+            ledger.budget,
+        )
+
+
 def check_rounds(ledger: Ledger, rounds: int) -> None:
     if ledger.most_rounds is not None and rounds > ledger.most_rounds:
         raise InputError(
-            f"The privacy budget was made for {ledger.most_rounds} rounds, and {rounds} would "
+            f"The run's noise was chosen for {ledger.most_rounds} rounds, and {rounds} would "
             f"bring epsilon to {ledger.epsilon(rounds):.4g}. To spend more, start another `out` "
             "with `init_from` and a higher `epsilon`."
         )

@@ -2,14 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from beamfed.data import builtin
 from beamfed.data.dataset import Dataset, load, store_of
 from beamfed.data.names import fold, listing, quote, with_fields
 from beamfed.data.settings import TEXT_KINDS, client_columns, label_columns, label_setting
-from beamfed.features.encodings import Category
+from beamfed.data.store import Column, Store
+from beamfed.features.encodings import Category, Number, scale_in_words
 from beamfed.features.fitted import Features
 from beamfed.records.tensors import STRING
 
@@ -98,6 +99,23 @@ def warn_of_new_values(category: Category, counts: Mapping[str, int]) -> None:
             quote(max(new, key=new.__getitem__)),
             listing(category.values, 5),
         )
+
+
+def far_dates(store: Store, features: Features) -> Iterator[tuple[Number, Column]]:
+    """Yields each of the model's dates that the store's have left far behind, with its column."""
+    for date in features.encodings:
+        if isinstance(date, Number) and (column := store.column(date.column)).is_date:
+            has_values = column.summary.missing < store.examples
+            if has_values and date.is_outrun_by(column.summary.mean):
+                yield date, column
+
+
+def warn_of_far_dates(date: Number) -> None:
+    _log.warning(
+        "The dates of %r are far from those of training (%s), so the model's answers may be poor. "
+        "If it is a timestamp, train again with that column in `exclude`.",
+        *(date.column, scale_in_words(date.mean, date.deviation, date=True)),
+    )
 
 
 def quoted(names: Sequence[str]) -> str:

@@ -249,8 +249,13 @@ class _Planner:
         mode = spec.hold_out or saved.get("hold_out")
         if spec.init_from is not None and not saved:
             mode = holding_out.inherited_mode(self._earlier.manifest, mode)
-        if not mode and getattr(spec.algorithm, "is_personal", False):
-            mode = "rows"  # A held-out client would have no model of its own to score.
+        if getattr(spec.algorithm, "is_personal", False):
+            mode = mode or "rows"
+            if mode == "clients" and not saved:
+                _log.warning(
+                    "Whole clients are held out, and they have no models of their own, so the test "
+                    "metrics are the shared model's. `hold_out='rows'` tests the personal models."
+                )
         mode = mode or holding_out.choose(store, spare_folder, private=spec.privacy is not None)
         sides = holding_out.split(store, mode, spare_folder)
         if mode == "clients" and not saved:

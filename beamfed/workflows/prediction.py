@@ -1,5 +1,6 @@
 """`predict`: a model's answer for each row of some data, in the rows' order."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,12 +13,15 @@ from beamfed.errors import InputError
 from beamfed.records import files
 from beamfed.rounds.threads import usable_cores
 from beamfed.runners import Runner
-from beamfed.runs.stored import RunView
+from beamfed.runs.directory import is_run
+from beamfed.runs.stored import RunView, stored
 from beamfed.workflows import other_data, prediction_job, tables
 from beamfed.workflows.kept_states import kept_state
 from beamfed.workflows.model_file import is_model_file
 from beamfed.workflows.predictor import Findings, Predictor, Query
 from beamfed.workflows.study_folder import refuse_study
+
+_log = logging.getLogger(__name__)
 
 
 def predict(
@@ -47,6 +51,7 @@ def predict(
     if round is not None:
         model = _at_round(model, round)
     predictor = Predictor.open(model, usable_cores())
+    _warn_if_shared(model)
     dataset = other_data.for_model(data, predictor.features)
     path = None if out is None else tables.checked_path(out, dataset)
     query, findings = predictor.query(dataset, keep, probabilities), Findings()
@@ -60,6 +65,19 @@ def predict(
         result = {"file": os.fspath(out), "rows": tables.write_table(path, blocks)}
     predictor.warn_of(findings, query)
     return result
+
+
+def _warn_if_shared(model: RunView | files.PathLike) -> None:
+    """Warns if a personalized run is to predict with its shared model."""
+    if not isinstance(model, RunView):
+        if not is_run(model):
+            return
+        model = RunView(model)
+    if stored(model).is_personal and model._client is None:
+        _log.warning(
+            "These predictions are the shared model's, although the run has a model for each "
+            "client. To use one client's model, give `as_client`."
+        )
 
 
 def _at_round(model: RunView | files.PathLike, wanted: int | str) -> RunView:

@@ -139,7 +139,7 @@ class _Steps:
         predictor = _predictor(self._file(saved.FILE_IN_RUN), self.model_name)
         table = predictor.table(block, self.query, task.start, findings)
         answers = {name: table[name].combine_chunks() for name in table.column_names}
-        found = json.dumps([findings.new_values, findings.has_classes]).encode()
+        found = json.dumps([findings.new_values, findings.has_classes, findings.dates]).encode()
         payloads = [pieces.pack(pa.nulls(len(table)), answers), found]
         tfrecord.write_records(self._file(f"{task.piece.name}.predicted"), payloads)
 
@@ -153,9 +153,11 @@ class _Steps:
         for at in range(0, len(names), _FILES_AT_ONCE):
             some = names[at : at + _FILES_AT_ONCE]
             for payload, found in files.map_requests(self.folder, records, some):
-                new_values, findings.has_classes = json.loads(found)
+                new_values, findings.has_classes, dates = json.loads(found)
                 for column, counts in new_values.items():
                     findings.count_new(column, *counts.popitem())
+                for column, (total, count) in dates.items():
+                    findings.add_dates(column, total, count)
                 yield pa.table(pieces.unpack(payload)[1])
 
     def _file(self, name: str) -> str:

@@ -64,6 +64,12 @@ class Findings:
     # first such value, which the warning gives as an example.
     new_values: dict[str, Counter[str]] = field(default_factory=dict)
     has_classes: bool = False
+    # For each date column, the sum of its values and how many there are.
+    dates: dict[str, tuple[float, int]] = field(default_factory=dict)
+
+    def add_dates(self, column: str, total: float, count: int) -> None:
+        total_before, count_before = self.dates.get(column, (0.0, 0))
+        self.dates[column] = total_before + total, count_before + count
 
     def count_new(self, column: str, value: str, count: int) -> None:
         counts = self.new_values.setdefault(column, Counter())
@@ -133,6 +139,10 @@ class Predictor:
         if query.probabilities and not findings.has_classes:
             _log.warning("The model predicts no classes, so `probabilities=True` adds nothing.")
         self.warn_of_new_values(findings.new_values)
+        for e in self.features.encodings if self.features else ():
+            total, count = findings.dates.get(e.column, (0.0, 0))
+            if isinstance(e, Number) and count and e.is_outrun_by(total / count):
+                other_data.warn_of_far_dates(e)
 
     def warn_of_new_values(self, new_values: Mapping[str, Counter[str]]) -> None:
         for e in self.features.encodings if self.features else ():
@@ -154,6 +164,9 @@ class Predictor:
             for e in features.encodings:
                 if isinstance(e, Category):
                     _count_new(e.column, rows[e.column][inputs[e.column] < 0], findings)
+                elif isinstance(e, Number) and e.date:
+                    present = rows[e.column][np.isfinite(rows[e.column])]
+                    findings.add_dates(e.column, float(present.sum()), len(present))
         return pa.table(_answers(objective, output, query.probabilities, self.name))
 
     @functools.cached_property

@@ -34,6 +34,17 @@ def main_metric(run: RunView) -> tuple[str, int]:
     return TEST + name, sign
 
 
+def metric_of_each_label(run: RunView) -> list[tuple[str, int]]:
+    """Returns the main test metric of each of the run's labels, with its sign."""
+    objective = stored(run).features.objective
+    if objective is None or len(objective.by_label) < 2:
+        return [main_metric(run)]
+    return [
+        (f"{TEST}{label.column}/{label.metric}", 1 if label.error_unit is None else -1)
+        for label in objective.by_label
+    ]
+
+
 class Scores:
     """Test metrics on one data set: `test` if it is given, or else the run's own test data."""
 

@@ -138,6 +138,10 @@ class TrainSpec(RunSpec):
             raise InputError(f"`on_drift` is 'warn' or 'fail', not {self.on_drift!r}.")
         if self.pooled and (self.privacy is not None or self.cohort is not None):
             raise InputError("With `pooled` there is one client, so no `cohort` and no privacy.")
+        if self.pooled and getattr(self.algorithm, "is_personal", False):
+            raise InputError("With `pooled` there is one client, so there are no personal models.")
+        if self.privacy is not None and hasattr(self.algorithm, "check_parts_are_private"):
+            self.algorithm.check_parts_are_private()
         self._check_choosing()
 
     def _check_choosing(self) -> None:

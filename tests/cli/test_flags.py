@@ -27,7 +27,7 @@ def trained(tmp_path_factory):
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)
 def test_help_lists_each_flag_once_and_at_most_twelve_under_a_heading(cli, command):
     sections = re.findall(r"^(\S.*):\n((?:  .*\n)+)", cli(command.name, "--help").out, re.M)
-    flags = {title: re.findall(r"^  (--[\w-]+)", rows, re.M) for title, rows in sections}
+    flags = {title: re.findall(r"^  (--(?!help)[\w-]+)", rows, re.M) for title, rows in sections}
     shown = [p.opts[0] for p in command.params if isinstance(p, click.Option) and not p.hidden]
     assert sorted(flag for own in flags.values() for flag in own) == sorted(shown)
     assert max(map(len, flags.values())) <= 12

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import click
 import pytest
+from apache_beam.ml.inference.base import ModelHandler
 
 import beamfed as bf
 from beamfed.analytics.questions import Answer
@@ -70,7 +71,15 @@ def describe_class(name, cls):
 
 
 MADE_BY_THE_LIBRARY = {"Computation", "Dataset", "Net", "OpBuilder", "Operation", "Output", "Run"}
-MADE_BY_THE_LIBRARY |= {"Answer", "BoundModel", "Budget", "Clients", "GateError", "Trained", "Uploads"}
+MADE_BY_THE_LIBRARY |= {
+    "Answer",
+    "BoundModel",
+    "Budget",
+    "Clients",
+    "GateError",
+    "Trained",
+    "Uploads",
+}
 # The manual teaches these, which only an instance has.
 ATTRIBUTES = {
     "Net": ("id_counts", "mask", "outputs", "training"),
@@ -91,6 +100,9 @@ INTERNAL = {
     "Uploads": {"bound", "bytes", "colluding", "culprit", "divisor", "extra_bytes"},
 }
 INTERNAL["Uploads"] |= {"noise_multiplier", "replace", "values"}
+# Only Beam calls these.
+INTERNAL["Train"] = INTERNAL["WriteToStore"] = {"display_data", "expand"}
+INTERNAL["ModelHandler"] = set(dir(ModelHandler))
 
 
 def commands():

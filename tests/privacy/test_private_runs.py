@@ -106,7 +106,7 @@ def test_a_budget_stops_a_run_and_carries_over_with_a_new_key(train, tmp_path):
     assert 1.99 < first["epsilon"] <= 2
     refused = train(f"{DECLARED} --epsilon 2 --rounds 6")
     assert refused.status == 2
-    assert "budget was made for 3 rounds" in refused.err
+    assert "noise was chosen for 3 rounds" in refused.err
     assert "epsilon was 2.0 and is now 9.0" in train(f"{DECLARED} --epsilon 9 --rounds 6").err
     assert train(f"{DECLARED} --epsilon 2 --rounds 2").json["privacy"] == first
 

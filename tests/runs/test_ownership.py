@@ -150,7 +150,10 @@ def test_a_store_that_is_swapped_under_a_live_run_stops_it(swapped, tmp_path):
     with pytest.raises(bf.InputError, match="was replaced by other data"):
         train(first, tmp_path / "run", rounds=5, progress=swap)
     stopped = bf.open_run(tmp_path / "run")
-    assert (stopped.round, stopped.status) == (2, "failed")
+    assert stopped.status == "failed" and stopped.round < 5
+    # A small store is kept in memory, so a few more rounds may finish on the original data.
+    original = bf.load({**visits(), "y": np.arange(180) % 2}, client="id", label="y")
+    assert stopped.state_sha256 == train(original, tmp_path / "same", stopped.round).state_sha256
 
 
 def test_a_store_that_is_written_again_alike_is_no_change(run, tmp_path):

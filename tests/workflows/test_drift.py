@@ -174,3 +174,22 @@ def test_latest_is_the_newest_finished_run_and_a_run_keeps_its_choice(tmp_path, 
     assert start_of("stopped", 2) == "y"
     with pytest.raises(bf.InputError, match="Check the pattern"):
         train(night(0), "runs/w", init_from="latest:rnus/*")
+
+
+def test_a_timestamp_that_leaves_the_models_scale_is_named(tmp_path, caplog):
+    def day(number):
+        hours = np.random.default_rng(number).integers(0, 24, 300).astype("timedelta64[h]")
+        seen = np.datetime64("2026-03-01T00") + np.timedelta64(number, "D") + hours
+        born = np.datetime64("1980-01-01") + np.random.default_rng(number).integers(0, 9000, 300)
+        table = night(number, seen=seen.astype("datetime64[s]"), born=born)
+        return bf.load(table, client="id", label="y")
+
+    first = train(day(0), tmp_path / "first")
+    with pytest.raises(bf.GateError, match="The dates of 'seen' have mean 2026-03-08") as stop:
+        train(day(7), tmp_path / "later", init_from=first, on_drift="fail")
+    assert "born" not in str(stop.value)
+    for use in (first.evaluate, first.predict):
+        for number, warnings in ((0, 0), (7, 1)):
+            caplog.clear()
+            use(day(number))
+            assert caplog.text.count("far from those of training") == warnings

@@ -2,10 +2,11 @@
 
 The checks are chosen by the flags that a command has, so a new command with the same flags is
 checked too.
-Files are not opened, since an earlier step may write them.
+The data is not read, since an earlier step may write it.
 """
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,13 +17,15 @@ from beamfed.cli.data_options import load_arguments
 from beamfed.cli.privacy_options import privacy_from
 from beamfed.cli.user_code import import_object
 from beamfed.cli.varying import each_combination
+from beamfed.data import builtin
 from beamfed.data.dataset import load
 from beamfed.data.settings import Settings, client_setting
+from beamfed.data.store import Store, is_store
 from beamfed.errors import check_count
 from beamfed.privacy.answers import Spending
 from beamfed.workflows import tables
 from beamfed.workflows.comparing.variants import naming
-from beamfed.workflows.exporting import ExportSpec
+from beamfed.workflows.exporting import ExportSpec, unnoised_gate_error
 from beamfed.workflows.spec import ProcessSpec, TrainSpec, check_threads
 
 
@@ -60,6 +63,24 @@ def check_without_data(command: str, given: dict[str, Any]) -> None:
         tables.checked_path(table, stand_in)
 
 
-def _check_fields(kind: type, given: Mapping[str, Any]) -> None:
+def check_private_gate(export: Mapping[str, Any], train: Mapping[str, Any]) -> None:
+    """Refuses a gate that a private run cannot have, before the `train` step spends epsilon."""
+    is_private = train["epsilon"] is not None or train["noise_multiplier"] is not None
+    is_declared = export["epsilon"] is not None or export["public_test"]
+    sources = [*train["data"], export["test"] or train["test"] or ""]
+    is_secret = not any(map(_may_be_built_in, filter(None, sources)))
+    needs_metrics = _check_fields(ExportSpec, export).needs_test_metrics
+    if is_private and needs_metrics and is_secret and not is_declared:
+        raise unnoised_gate_error(export["run"])
+
+
+def _may_be_built_in(source: str) -> bool:
+    """Whether a source may be built-in data, which is public. A name with a suffix is a file."""
+    if is_store(source):
+        return Store(source).manifest.public
+    return builtin.is_named(source) or not os.path.splitext(source)[1]
+
+
+def _check_fields(kind: type, given: Mapping[str, Any]) -> Any:
     """Makes an instance of the dataclass `kind`, whose constructor checks its fields."""
-    kind(**{f.name: given[f.name] for f in dataclasses.fields(kind) if f.name in given})
+    return kind(**{f.name: given[f.name] for f in dataclasses.fields(kind) if f.name in given})

@@ -12,7 +12,7 @@ from beamfed.cli.commands import command_named
 from beamfed.cli.common import BeamCommand
 from beamfed.cli.flags import with_flags
 from beamfed.cli.jobs import keys
-from beamfed.cli.jobs.checks import check_without_data
+from beamfed.cli.jobs.checks import check_private_gate, check_without_data
 from beamfed.cli.jobs.metric_names import check_metric_names
 from beamfed.cli.jobs.nodes import Node, read_yaml
 from beamfed.cli.jobs.parameters import Parameters
@@ -84,7 +84,7 @@ def read_job(
 
 
 def _check_gates(steps: Sequence[Step]) -> None:
-    """Checks the metrics' names in each `export` of a run that an earlier step trains."""
+    """Checks the gate of each `export` of a run that an earlier step trains."""
     trained = {}
     for step in steps:
         values = step.context.params
@@ -93,6 +93,7 @@ def _check_gates(steps: Sequence[Step]) -> None:
         elif step.name == "export" and (train := trained.get(files.absolute(values["run"]))):
             with _located(step.node.mapping(step.name), step.node):
                 check_metric_names(values, train)
+                check_private_gate(values, train)
 
 
 def check_waits(steps: Sequence[Step]) -> None:

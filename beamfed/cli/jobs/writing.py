@@ -39,6 +39,10 @@ def job_of(run: StoredRun) -> str:
     notes = []
     if run.round >= spec["rounds"]:
         notes.append(f"On the same data, it gives the state_sha256 {run.commits[-1].state_sha256}.")
+        if spec["backend"] == "numpy":
+            kernels = run.manifest.provenance.built_in_kernels
+            how = "set BEAMFED_KERNELS=numpy" if kernels == "numpy" else "install with a C compiler"
+            notes.append(f"That needs the run's kernels, {kernels}. To have them, {how}.")
     if doubts := list(_doubts(run, spec)):
         for doubt in doubts:
             _log.warning("%s", doubt)

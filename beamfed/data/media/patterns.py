@@ -68,5 +68,6 @@ class Pattern:
 
     def _wrong(self, cause: str) -> InputError:
         return InputError(
-            f"The `path` {quote(self.text, 80)} {cause}. Write it as '{{client}}/{{label}}/*.png'."
+            f"The `path` {quote(self.text, 80)} {cause}. An example of a valid pattern is "
+            "'{client}/{label}/*.png'."
         )

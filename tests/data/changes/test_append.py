@@ -66,7 +66,7 @@ def test_the_command_makes_the_store_and_then_needs_no_options(cli, tmp_path, ou
     assert (found["appended"]["clients"], found["appended"]["new_clients"]) == (4, 2)
     before = contents(out)
     again = cli("partition", tmp_path / "logs", "--out", out, "--append")
-    assert "Passed over" in again.out and "Added" not in again.out and contents(out) == before
+    assert "Skipped" in again.out and "Added" not in again.out and contents(out) == before
     assert cli("inspect", out, "--json").json["appends"] == [found["appended"]]
     assert "1 append:" in (shown := cli("inspect", out).out) and str(second) in shown
     plain = cli("partition", first, "--client", "user", "--label", "y", "--out", out)

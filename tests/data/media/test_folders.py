@@ -38,7 +38,7 @@ def test_patterns(pattern, path, values):
     "pattern", ["", "/a/*.png", "{client/*.png", "{}/*", "{image}/*", "*a" * 30]
 )
 def test_a_wrong_pattern_is_refused(pattern, tmp_path):
-    with pytest.raises(bf.InputError, match="The `path` .* One is"):
+    with pytest.raises(bf.InputError, match="The `path` .* An example"):
         bf.load(write(tmp_path, {"a.png": shade(0)}), path=pattern)
 
 
