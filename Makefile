@@ -2,14 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The summary lists failures only. `make test ARGS=-rs` also says why tests were skipped.
+PYTEST := $(BIN)/pytest -n auto --dist worksteal --quiet -rfE
 
-.PHONY: demo test lint docs protos check-protos test-install constraints
+.PHONY: demo test test-slow lint docs protos check-protos test-install constraints
 
 demo: $(VENV)/.core
 	$(BIN)/beamfed train digits
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.dev check-protos
 	$(BIN)/ruff check .

@@ -15,6 +15,8 @@ from tensorboard.util.tensor_util import make_ndarray
 
 import beamfed as bf
 
+pytestmark = pytest.mark.slow
+
 # Python raises this audit event for every socket that it makes. gRPC's own are counted in /proc.
 WATCHED = """
 import glob, os, sys

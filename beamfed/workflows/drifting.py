@@ -60,6 +60,7 @@ def compared(
     _log.info("How the data compares with that of %s\n%s", earlier.path, "\n".join(as_table(kept)))
     _tell_of_new_categories(store, earlier.features)
     if not drifted:
+        _log.info("Nothing has drifted.")
         return kept
     causes = [comparison.describe() for comparison in drifted[:_MOST_TOLD]]
     if len(drifted) > _MOST_TOLD:

@@ -21,6 +21,7 @@ def visits(tmp_path_factory):
     return bf.load(table, client="user").partition(tmp_path_factory.mktemp("visits") / "store").path
 
 
+@pytest.mark.slow
 def test_the_heart_data_equals_a_direct_computation(test_data, tmp_path):
     paths = sorted(test_data.glob("heart/*.data"))
     table = np.vstack([np.genfromtxt(path, delimiter=",") for path in paths])
@@ -111,6 +112,7 @@ def test_the_noise_is_fresh_unless_it_is_asked_to_repeat(cli, visits):
     assert repeated["privacy"]["reproducible"] and "not private" in repeated["notes"][-1]
 
 
+@pytest.mark.slow
 def test_a_job_server_gives_the_same_answer(visits, tmp_path):
     with servers.cluster("threads", tmp_path) as cluster:
         found = bf.analyze(

@@ -142,6 +142,7 @@ def test_a_value_that_few_clients_hold_is_never_revealed(statistic, epsilon):
         assert list(answer(statistic, Lists(data, str), epsilon, key).result) == ["common"]
 
 
+@pytest.mark.slow
 def test_heavy_hitters_of_a_large_population_come_from_a_sample_by_id(monkeypatch, tmp_path):
     monkeypatch.setattr(mechanisms, "CAPACITY", 200)
 

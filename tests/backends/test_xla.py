@@ -165,6 +165,7 @@ def long_sums():
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to hide cores")
+@pytest.mark.slow
 def test_the_bits_do_not_follow_the_number_of_cores(request):
     one_core = (
         "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"

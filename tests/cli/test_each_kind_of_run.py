@@ -17,6 +17,8 @@ from tests.cli import small_files
 from tests.interop.onnx.oracle import run_onnxruntime
 from tests.interop.tflite.oracle import run_litert
 
+pytestmark = pytest.mark.slow
+
 PROCESS = Path(__file__).parents[2] / "pipelines" / "custom_process.py"
 DATA = "images.npz --client writer"
 PRIVACY = "--noise-multiplier 0.5 --reproducible-noise"

@@ -17,6 +17,7 @@ def lines_of(result):
     return lines
 
 
+@pytest.mark.slow
 def test_training_logs_each_round_and_its_warnings(command, tmp_path):
     table = visits()
     table["y"][0] = ""

@@ -152,6 +152,7 @@ def run_script(script):
 @pytest.mark.parametrize(
     "example", [e for e in EXAMPLES if e.is_run], ids=lambda e: f"{e.page.name}:{e.line}"
 )
+@pytest.mark.slow
 def test_an_example_runs(example, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     make_modules(example.page)

@@ -84,6 +84,7 @@ def test_the_budget_remembers_what_was_spent(expected, cli):
     assert cli("inspect", "budget.json", "--json").json["epsilon"] > before["epsilon"]
 
 
+@pytest.mark.slow
 def test_the_study_reads_and_is_extended(expected, cli):
     for row, saved in zip(bf.Study("study").rows, expected["study"], strict=True):
         # The study has been moved since it was saved, and the paths of its runs move with it.

@@ -68,6 +68,7 @@ def test_a_mistaken_column_is_named(file, partition):
         partition(file(as_csv(ROWS)), client=["hospital", "wards"])
 
 
+@pytest.mark.slow
 def test_every_command_finds_the_pairs(cli, file, tmp_path):
     data, run, out = file(as_csv(ROWS)), tmp_path / "run", tmp_path / "out.csv"
     train = ["train", data, "--label", "y", "--model", "linear", "--rounds", 1, "--test", data]

@@ -85,6 +85,7 @@ def test_a_runs_metrics_are_scikit_learns(tmp_path, classes):
     )
 
 
+@pytest.mark.slow
 def test_test_data_of_one_class_has_no_auc(cli, tmp_path):
     rows = table(2, rows=120)
     np.savez(tmp_path / "zeros.npz", **{name: x[rows["y"] == 0] for name, x in rows.items()})

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 # Each question is put to a fork of a process that has imported only `beamfed.graph`.
 PROGRAM = """
 import importlib, json, multiprocessing, pkgutil
@@ -45,6 +47,7 @@ print(json.dumps({name: ask(is_found, name) and ask(is_reserved, name) for name 
 """
 
 
+@pytest.mark.slow
 def test_an_op_from_outside_the_graph_package_is_found_and_its_name_reserved():
     known = json.loads(subprocess.check_output([sys.executable, "-c", PROGRAM]))
     assert "SecretNormal" in known

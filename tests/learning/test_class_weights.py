@@ -32,6 +32,7 @@ def test_a_step_weighs_each_row_as_scikit_learn_does(tmp_path, given, loss):
     assert run.weights["output/bias"][1] == pytest.approx(errors.mean(), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_balanced_weights_find_a_rare_class_here_and_in_the_next_run(cli, tmp_path):
     rows = rare(rows=2000, share=0.02)
     data = write_csv(tmp_path / "rare.csv", rows)

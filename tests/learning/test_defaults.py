@@ -34,6 +34,7 @@ def write_csv(path, table):
     return path
 
 
+@pytest.mark.slow
 def test_heavy_tails_train_to_near_least_squares(tmp_path):
     rng = np.random.default_rng(0)
     user = np.arange(1200) % 20
@@ -71,6 +72,7 @@ def test_damping_follows_its_formula(finished):
         np.testing.assert_allclose(weights["w"], expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_ids_get_a_warning_whose_flag_lets_the_model_learn(cli, tmp_path, caplog):
     rng = np.random.default_rng(0)
     movie, liked = rng.integers(20, size=400), rng.normal(3, 1, 20)
@@ -136,6 +138,7 @@ def test_text_before_a_next_character_gets_a_hint(repeats, caplog):
     assert not caplog.text
 
 
+@pytest.mark.slow
 def test_a_model_that_always_says_no_is_shown_beside_guessing(cli, tmp_path):
     table = {"user": USERS, "x": np.random.default_rng(0).normal(size=400), "y": [1] + [0] * 399}
     path, run = write_csv(tmp_path / "rare.csv", table), tmp_path / "run"
@@ -178,6 +181,7 @@ def test_the_commonest_character_is_counted_without_the_padding():
     assert list(objective.metrics(totals)) == ["loss", "accuracy"]
 
 
+@pytest.mark.slow
 def test_the_rate_falls_on_a_very_wide_table(tmp_path):
     cells = np.random.default_rng(0).normal(size=(1250, 8))
     table = {f"c{at}": column for at, column in enumerate(cells)} | {"y": np.arange(8) % 2}

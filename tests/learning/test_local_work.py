@@ -67,6 +67,7 @@ def test_a_capped_client_takes_the_first_steps_that_it_would_have(epochs, batch_
     assert metrics["loss"] == pytest.approx(np.mean(losses), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_flags_are_those_arguments(cli, tmp_path):
     data = write_csv(tmp_path / "a.csv", visits(rows=25))
     flags = ["--client", "id", "--label", "y", "--model", "linear", "--rounds", 1, "--cohort", 8]

@@ -41,6 +41,7 @@ def test_any_model_trains_as_the_built_in_algorithm_would(tmp_path, model, freez
         assert own.history[-1][name] == pytest.approx(usual.history[-1][name], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_its_run_resumes_and_serves_every_command(cli, tmp_path):
     table, name = visits(), f"{__name__}:linear"
     data, out = write_csv(tmp_path / "a.csv", table), tmp_path / "run"

@@ -6,6 +6,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.slow
+
 WRITERS = ["--client", "writer", "--label", "label"]
 PRIVATE = ["--labels", "0,1,2,3,4,5,6,7,8,9", "--cohort", 100, "--epsilon", 8]
 

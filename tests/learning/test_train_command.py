@@ -180,6 +180,7 @@ def test_test_files_need_no_client_column(train, tmp_path):
     assert scores[0] == pytest.approx(scores[1])
 
 
+@pytest.mark.slow
 def test_init_from_keeps_the_state_and_features_on_new_data(train, cli, store, tmp_path):
     train("--algorithm fedavgm --rounds 2", "monday")
     monday = bf.open_run(tmp_path / "monday")
@@ -216,6 +217,7 @@ def test_kmeans_trains_exports_and_predicts(cli, store, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])
+@pytest.mark.slow
 def test_the_clients_other_flags_count_at_the_default_rate(task, cli, tmp_path):
     data = write_csv(tmp_path / "table.csv", {**visits(rows=30), "y": np.arange(900) % 2})
     usual = ("--client", "id", "--label", "y", "--task", task, "--rounds", 1, "--json")

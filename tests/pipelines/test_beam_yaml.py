@@ -11,6 +11,8 @@ from beamfed.beam_yaml import Train
 from tests.pipelines.test_train_in_pipeline import write_avro
 from tests.workflows.visits import visits
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "pipelines/beam_yaml.yaml"
 
 

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import beamfed as bf
-from tests.pipelines.nights import slow
 from tests.workflows.visits import contents, write_csv
 
 JOB = Path(__file__).parents[2] / "pipelines/nightly.yaml"
@@ -51,7 +51,7 @@ def kill_after_a_round(number):
         night.kill()
 
 
-@slow
+@pytest.mark.slow
 def test_the_published_model_is_always_a_good_one(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("visits").mkdir()

@@ -1,9 +1,12 @@
 import json
 
+import pytest
+
 from pipelines import predict_in_pipeline
 from tests.workflows.visits import train, visits
 
 
+@pytest.mark.slow
 def test_it_keeps_the_rows_that_predict_is_sure_of(tmp_path):
     run = train(visits(), tmp_path / "run", rounds=3)
     rows = [{"visit": n, "x": x} for n, x in enumerate([-9, -0.01, None, 0.01, 8.5])]

@@ -6,6 +6,7 @@ from pipelines import recommender
 from tests.features.test_several_labels import write_jsonl
 
 
+@pytest.mark.slow
 def test_it_finds_the_genre_of_a_new_user(tmp_path):
     rng, users = np.random.default_rng(0), np.repeat(np.arange(60), 10)
     # Each user keeps to one genre of ten items.

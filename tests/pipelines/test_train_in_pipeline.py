@@ -2,6 +2,7 @@ import json
 import random
 
 import fastavro
+import pytest
 
 import beamfed as bf
 from pipelines import train_in_pipeline
@@ -43,6 +44,7 @@ def check_equal_to_train(out, store, rounds):
     assert (out / "run/model.npz").exists()
 
 
+@pytest.mark.slow
 def test_any_order_of_the_rows_gives_the_hash_of_train(tmp_path):
     for order in (1, 3):
         rows, out = write_avro(tmp_path / f"rows{order}", order), tmp_path / str(order)

@@ -6,6 +6,7 @@ from benchmarks import audit
 
 
 @pytest.mark.parametrize("mechanism", ["poisson", "blt", "histogram"])
+@pytest.mark.slow
 def test_the_audit_passes_the_mechanism_and_catches_a_tenth_of_its_noise(mechanism, cli, tmp_path):
     def command(*words):
         return cli(*words, "--json").json

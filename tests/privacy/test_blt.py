@@ -64,6 +64,7 @@ def test_each_client_has_its_turn_at_the_separation_whoever_else_is_there(tmp_pa
     assert few == [{client for client in cohort if int(client) < 300} for cohort in many]
 
 
+@pytest.mark.slow
 def test_a_real_run_has_the_noise_of_the_inverse_matrix_and_hides_its_buffers(tmp_path):
     privacy = bf.Privacy(noise_multiplier=1.5, clip=2, mechanism="blt")
     settings = {"privacy": privacy, "scales": {"y": (0, 1)}, "cohort": 22, "out": tmp_path}

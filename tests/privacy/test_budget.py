@@ -79,6 +79,7 @@ def test_nor_in_a_bucket(kind, tmp_path_factory):
         race(f"{served.url}/shared.budget")
 
 
+@pytest.mark.slow
 def test_a_run_is_charged_before_its_first_round_and_once_whatever_is_retried(
     train,  # noqa: F811
     cli,
@@ -112,6 +113,7 @@ def test_a_run_is_charged_before_its_first_round_and_once_whatever_is_retried(
     assert not (tmp_path / "second").exists()
 
 
+@pytest.mark.slow
 def test_more_rounds_evaluations_gates_and_answers_are_all_charged(train, store, cli, tmp_path):  # noqa: F811
     path, run = bf.budget(tmp_path / "b", epsilon=50).path, tmp_path / "run"
     for rounds in (1, 2):
@@ -144,6 +146,7 @@ def test_a_link_is_the_same_budget_and_a_charge_leaves_it_open_to_its_other_user
         answer(path, 1)
 
 
+@pytest.mark.slow
 def test_starting_from_a_run_that_the_budget_never_saw_is_told(train, tmp_path, caplog):  # noqa: F811
     usual, path = "--noise-multiplier 9 --cohort 22", bf.budget(tmp_path / "b", epsilon=9).path
     train(f"{DECLARED} {usual}", "0")

@@ -89,6 +89,7 @@ def table(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_a_table_needs_no_declarations_and_a_resumed_run_keeps_its_estimates(cli, table, tmp_path):
     def train(*more, data=table):
         usual = ("--client", "user", "--label", "tall", "--model", "linear", "--client-lr", 1)
@@ -107,6 +108,7 @@ def test_a_table_needs_no_declarations_and_a_resumed_run_keeps_its_estimates(cli
     assert "with other settings" in train("--rounds", 13, "--exclude", "town", data=own).err
 
 
+@pytest.mark.slow
 def test_the_estimates_are_part_of_epsilon(table, tmp_path):
     from dp_accounting import dp_event, pld
 
@@ -124,6 +126,7 @@ def test_the_estimates_are_part_of_epsilon(table, tmp_path):
     assert described["privacy"]["epsilon"] == run.summary()["privacy"]["epsilon"]
 
 
+@pytest.mark.slow
 def test_decimal_commas_must_be_declared_and_a_store_that_inferred_them_is_refused(cli, tmp_path):
     rows = (f"{n};{n % 7},5;{n % 2}" for n in range(100))
     (path := tmp_path / "table.csv").write_text("\n".join(["user;x;y", *rows]))

@@ -14,6 +14,8 @@ from beamfed.graph.registry import register_op
 from beamfed.graph.scope import current_scope
 from beamfed.privacy import answers
 
+pytestmark = pytest.mark.slow
+
 CLIENTS = 60
 ODD_CELLS = [
     "1,5",

@@ -50,6 +50,7 @@ def test_a_cell_that_does_not_fit_is_missing(cli, tmp_path, usual, odd, flags, e
     assert found["result"] == pytest.approx(expected, abs=(high - low) / 1000)
 
 
+@pytest.mark.slow
 def test_epsilon_outlives_a_public_fine_tune_and_lost_files(train, cli, tmp_path):  # noqa: F811
     first = train(f"{DECLARED} --epsilon 8 --rounds 4", "private").json["privacy"]
     assert train(f"--init-from {tmp_path / 'private'}", "public").status == 0
@@ -74,6 +75,7 @@ def test_noise_leaves_no_trace_of_the_true_value_in_the_last_bits():
     assert not np.array_equal(plain * 2**55, np.round(plain * 2**55))
 
 
+@pytest.mark.slow
 def test_a_private_secure_sum_of_eight_bits_learns_or_is_refused(cli, tmp_path):
     def trained(out, *flags):
         usual = ("--noise-multiplier", 0.1, "--reproducible-noise", "--rounds", 10, "--json")
@@ -95,6 +97,7 @@ def test_the_published_thresholds():
     assert found == pytest.approx([43.648908, 48.534234], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_every_export_says_what_it_guarantees(train, cli, tmp_path, caplog):  # noqa: F811
     def exported(flags, out):
         train(f"{DECLARED} {flags}", out)
@@ -113,6 +116,7 @@ def test_every_export_says_what_it_guarantees(train, cli, tmp_path, caplog):  # 
     assert "has no guarantee" in found["guarantee"] and found["privacy"] is None
 
 
+@pytest.mark.slow
 def test_declared_categories_never_collide_and_prose_is_words(tmp_path):
     states = [f"S{n}" for n in range(50)]
     remarks = [f"it cost {n} pounds in all" for n in range(200)]
@@ -125,6 +129,7 @@ def test_declared_categories_never_collide_and_prose_is_words(tmp_path):
     assert (state["kind"], state["values"], remark["kind"]) == ("category", states, "text")
 
 
+@pytest.mark.slow
 def test_private_test_metrics_are_near_the_mean_over_clients_and_hold_nothing_else(tmp_path):
     data = bf.load("digits")
     run = bf.train(LINEAR, data, rounds=3, out=tmp_path / "run")

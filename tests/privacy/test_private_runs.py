@@ -43,6 +43,7 @@ def train(cli, store, tmp_path):
     return invoke
 
 
+@pytest.mark.slow
 def test_the_noise_of_a_real_run_is_what_it_reports_and_new_each_round(tmp_path):
     rng = np.random.default_rng(0)
     rows = {"x": rng.normal(size=(50, 3)), "y": rng.normal(size=50), "user": np.arange(50)}
@@ -67,6 +68,7 @@ def test_the_noise_of_a_real_run_is_what_it_reports_and_new_each_round(tmp_path)
     }
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_round_changes_no_bit(train, tmp_path, monkeypatch):
     flags = f"{DECLARED} --noise-multiplier 1 --algorithm fedavgm --client-schedule cosine:6"
     assert train(flags, "calm").status == 0
@@ -89,6 +91,7 @@ def test_a_kill_in_mid_round_changes_no_bit(train, tmp_path, monkeypatch):
     assert resumed["privacy"] == expected["privacy"]
 
 
+@pytest.mark.slow
 def test_the_seed_fixes_noise_and_cohorts_only_on_request_and_the_summary_says_so(train, tmp_path):
     flags = f"{DECLARED} --noise-multiplier 1"
     first, second = (train(flags, out).json for out in "ab")
@@ -101,6 +104,7 @@ def test_the_seed_fixes_noise_and_cohorts_only_on_request_and_the_summary_says_s
     assert (tmp_path / "c/privacy.txt").read_text().startswith("NOT PRIVATE")
 
 
+@pytest.mark.slow
 def test_a_budget_stops_a_run_and_carries_over_with_a_new_key(train, tmp_path):
     first = train(f"{DECLARED} --epsilon 2 --rounds 3").json["privacy"]
     assert 1.99 < first["epsilon"] <= 2
@@ -119,6 +123,7 @@ def test_a_budget_stops_a_run_and_carries_over_with_a_new_key(train, tmp_path):
     assert len({(tmp_path / out / "secret.key").read_bytes() for out in ("run", "next")}) == 2
 
 
+@pytest.mark.slow
 def test_starting_from_a_run_without_privacy_must_be_declared(train, tmp_path):
     assert train("", "open").status == 0
     flags = f"--init-from {tmp_path / 'open'} --noise-multiplier 1"
@@ -169,6 +174,7 @@ def test_the_data_never_stops_a_private_run(train, caplog):
     assert "Training diverged" in caplog.text
 
 
+@pytest.mark.slow
 def test_an_export_holds_nothing_of_the_data_but_what_the_updates_carry(train, tmp_path):
     assert "--labels" in train("--noise-multiplier 1").err
     other = write_visits(tmp_path / "other.csv", 99, "Rye").partition(tmp_path / "other").path

@@ -15,7 +15,7 @@ SEAWEEDFS = (named := os.getenv("BEAMFED_TEST_SEAWEEDFS")) and os.path.abspath(n
 KEY = "for-tests"
 S3_KINDS = ["seaweedfs"] if SEAWEEDFS else ["moto"]
 KINDS = ["gs", "seaweedfs"] if SEAWEEDFS else ["gs"]
-slow = pytest.mark.skipif(not SEAWEEDFS, reason="`make test-buckets` runs it")
+for_test_buckets = pytest.mark.skipif(not SEAWEEDFS, reason="`make test-buckets` runs it")
 
 
 class Served(NamedTuple):

@@ -7,7 +7,7 @@ import pytest
 
 import beamfed as bf
 from beamfed.records import buckets, files, remote
-from tests.records.buckets import slow
+from tests.records.buckets import for_test_buckets
 from tests.records.proxy import ANSWER_LOST, CUT_SHORT
 from tests.runners.cases import outcome, training, write_visits
 
@@ -93,7 +93,7 @@ def test_a_file_that_is_replaced_is_not_read_as_a_mixture(folder):
             stream.read()
 
 
-@slow
+@for_test_buckets
 def test_one_bad_request_in_ten_leaves_the_hash_as_it_was(folder, proxy, cli, tmp_path):
     visits = write_visits(tmp_path / "visits.csv")
     expected = cli(*training(visits, tmp_path / "run", rounds=2)).json

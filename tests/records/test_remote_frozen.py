@@ -1,11 +1,14 @@
 """Frozen weights in an object store."""
 
+import pytest
+
 import beamfed as bf
 from beamfed.records import tfrecord
 from tests.runs.test_frozen import as_a_new_process, wide
 from tests.workflows.visits import train, visits
 
 
+@pytest.mark.slow
 def test_they_are_fetched_once_however_many_rounds_follow(folder, proxy, tmp_path):
     algorithm = bf.fedavg(wide()[0], freeze="base")
     store = bf.load(visits(), client="id", label="y").partition(tmp_path / "store")

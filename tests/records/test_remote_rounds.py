@@ -8,7 +8,7 @@ import pytest
 import beamfed as bf
 from beamfed.records import files
 from beamfed.rounds import cohorts
-from tests.records.buckets import slow
+from tests.records.buckets import for_test_buckets
 from tests.runners.cases import outcome
 
 
@@ -22,7 +22,10 @@ def test_near_ranges_share_a_request(folder, proxy):
     assert len(proxy.requests) == 3 and proxy.bytes_read < 1000
 
 
-@pytest.mark.parametrize("read_bytes", [cohorts._READ_BYTES, pytest.param(500, marks=slow)])
+@pytest.mark.parametrize(
+    "read_bytes", [cohorts._READ_BYTES, pytest.param(500, marks=for_test_buckets)]
+)
+@pytest.mark.slow
 def test_one_thread_has_many_groups_read_at_once(
     folder, proxy, cli, tmp_path, monkeypatch, read_bytes
 ):

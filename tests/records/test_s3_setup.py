@@ -45,7 +45,7 @@ def signed_as(proxy):
     return key, region
 
 
-@buckets.slow
+@buckets.for_test_buckets
 def test_a_fresh_process_trains_with_no_beam_flag(folder, cli, command, tmp_path):
     visits = write_visits(tmp_path / "visits.csv")
     files.write_atomic(f"{folder}/in/visits.csv", visits.read_bytes())
@@ -135,8 +135,9 @@ def test_a_forked_child_is_refused_and_does_not_hang(folder):
 
 
 @pytest.mark.parametrize(
-    "more", [[], pytest.param(["--detach", "--epsilon=3"], marks=buckets.slow)]
+    "more", [[], pytest.param(["--detach", "--epsilon=3"], marks=buckets.for_test_buckets)]
 )
+@pytest.mark.slow
 def test_workers_in_docker_are_sent_the_extras_that_the_job_needs(
     more, folder, cli, tmp_path, monkeypatch
 ):

@@ -9,12 +9,12 @@ import threading
 import pytest
 
 from beamfed.records import conditional, files
-from tests.records.buckets import slow
+from tests.records.buckets import for_test_buckets
 from tests.runners import servers
 from tests.runners.cases import training, write_visits
 
 
-@slow
+@for_test_buckets
 @pytest.mark.parametrize("served", ["seaweedfs"], indirect=True)
 def test_twenty_commands_that_start_at_once_leave_one(folder, proxy, tmp_path):
     visits, run = write_visits(tmp_path / "visits.csv"), f"{folder}/run"

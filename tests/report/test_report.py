@@ -41,6 +41,7 @@ def runs(tmp_path_factory):
     ]
 
 
+@pytest.mark.slow
 def test_the_page_has_each_figure_and_text_stays_text(runs, cli, tmp_path):
     out = tmp_path / "page.html"
     assert cli("report", *(run.path for run in runs), "--out", out, "--json").status == 0

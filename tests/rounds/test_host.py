@@ -15,6 +15,8 @@ import threadpoolctl
 
 from beamfed.rounds.threads import single_threaded_blas
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "scenario",

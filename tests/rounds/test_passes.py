@@ -124,6 +124,7 @@ SWITCHES = {
 @pytest.mark.parametrize("backend", HOST_BACKENDS)
 @pytest.mark.parametrize("front", [dense, convolutional, recurrent])
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_each_pass_on_and_off(front, seed, backend):
     seen = set()
     for off in [[], *([name] for name in SWITCHES), list(SWITCHES)]:
@@ -138,10 +139,12 @@ def test_each_pass_on_and_off(front, seed, backend):
 
 
 @pytest.mark.parametrize("front", [dense, recurrent])
+@pytest.mark.slow
 def test_xla_computes_clients_together(front, monkeypatch):
     assert "batching" in passes_used(front, 1, "xla", monkeypatch)
 
 
+@pytest.mark.slow
 def test_xla_takes_an_accelerators_route_to_the_same_result(monkeypatch):
     for module in (xla, xla_segments):
         monkeypatch.setattr(module, "has_own_memory", lambda: True)

@@ -40,6 +40,7 @@ def detach(work):
     return Job(Runner(), lambda start: start | beam.Map(work)).detach()
 
 
+@pytest.mark.slow
 def test_a_job_outlives_its_submitter_and_keeps_none_of_its_pipes(tmp_path):
     # This returns only once every holder of the pipes has closed them.
     done = subprocess.run([sys.executable, "-c", SUBMITTER, tmp_path], capture_output=True)

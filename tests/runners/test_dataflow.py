@@ -64,6 +64,7 @@ def staged(cloud, job):
 
 # Each job starts a process, so only `make test-job-server` has Dataflow partition the files too.
 @pytest.mark.parametrize("jobs", [2 if os.getenv("BEAMFED_TEST_PROCESSES") else 1])
+@pytest.mark.slow
 def test_a_job_runs_from_what_was_staged_though_some_polls_fail(
     jobs, cloud, cli, tmp_path, monkeypatch
 ):
@@ -108,6 +109,7 @@ def test_local_paths_are_refused_before_submission(cloud, cli, tmp_path):
     assert not cloud.jobs and not cloud.objects and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_job_is_as_large_for_any_model_and_population_and_ends_with_a_message(cloud):
     def submit(clients, units, *flags):
         rows = {"user": np.arange(clients), "x": np.ones(clients), "y": np.arange(clients) % 2}

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import beamfed as bf
-from tests.pipelines.nights import slow
 from tests.runners.test_dataflow import WORKER, cloud, staged  # noqa: F401
 from tests.workflows.visits import visits, write_csv
 
@@ -83,7 +82,7 @@ def test_what_one_job_cannot_do_is_refused_at_the_launch(old, new, message, laun
     assert sorted(objects) == ["job.yaml", "visits/2026-01-01/a.csv"]
 
 
-@slow
+@pytest.mark.slow
 def test_each_launch_writes_one_job_that_trains_and_publishes_behind_its_gate(launch, tmp_path):
     objects = launch.cloud.objects
 

@@ -8,7 +8,7 @@ import pytest
 
 import beamfed as bf
 from beamfed.records import files
-from tests.records.buckets import slow
+from tests.records.buckets import for_test_buckets
 from tests.records.conftest import folder, proxy, served  # noqa: F401
 from tests.runners.cases import outcome, training, write_visits
 
@@ -32,7 +32,7 @@ def test_files_behave_as_on_a_disk(folder, tmp_path):
     assert observe(folder) == observe(str(tmp_path))
 
 
-@slow
+@for_test_buckets
 def test_a_run_is_partitioned_trained_and_resumed(folder, cli, tmp_path):
     visits = write_visits(tmp_path / "visits.csv", clients=10)
     expected = cli(*training(visits, tmp_path / "local", rounds=4)).json

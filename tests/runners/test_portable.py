@@ -20,6 +20,8 @@ from pipelines import predict_in_pipeline
 from tests.runners import servers
 from tests.runners.cases import outcome, own_model, training, write_visits
 
+pytestmark = pytest.mark.slow
+
 SLOW = [k for k in ("processes", "prism") if os.getenv(f"BEAMFED_TEST_{k.upper()}")]
 
 

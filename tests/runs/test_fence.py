@@ -20,6 +20,7 @@ def store(tmp_path_factory):
 
 
 @pytest.mark.parametrize("settings", [{}, PRIVATE], ids=["plain", "private"])
+@pytest.mark.slow
 def test_a_pause_after_any_check_of_the_permit_is_harmless(store, tmp_path, monkeypatch, settings):
     other = train(store, tmp_path / "other", 1, seed=1, **settings)
     out, held = tmp_path / "run", Permit._held
@@ -52,6 +53,7 @@ def test_a_pause_after_any_check_of_the_permit_is_harmless(store, tmp_path, monk
     assert number > 8  # three in each round, and more at the end
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_past_what_a_stale_job_left(store, tmp_path):
     stale, out = tmp_path / "stale", tmp_path / "run"
     train(store, stale, 3, seed=1)

@@ -39,6 +39,7 @@ def as_a_new_process():
     frozen_file._in_use.clear()
 
 
+@pytest.mark.slow
 def test_they_are_stored_once_and_train_as_a_constant_does(tmp_path):
     model, matrix = wide()
     run = train(visits(), tmp_path / "run", 2, bf.fedavg(model, freeze="base"))
@@ -71,6 +72,7 @@ def test_a_worker_reads_them_once_for_all_its_threads_and_computations(tmp_path,
     assert len(reads) == 1 and all(array is arrays[0] for array in arrays)
 
 
+@pytest.mark.slow
 def test_every_command_finds_them(tmp_path, cli):
     data, run = write_csv(tmp_path / "visits.csv", visits()), tmp_path / "run"
     start = ["train", data, "--client", "id", "--label", "y", "--json"]
@@ -95,6 +97,7 @@ def test_every_command_finds_them(tmp_path, cli):
     assert anew("evaluate", run, data, "--json").json["accuracy"] == pytest.approx(accuracy)
 
 
+@pytest.mark.slow
 def test_a_later_run_starts_from_the_earlier_weights_whichever_are_frozen(tmp_path):
     before = train(visits(), tmp_path / "a", 1, bf.fedavg(wide()[0], freeze="base"))
     algorithm = bf.fedavg(wide(seed=1)[0], client=bf.sgd(1e-4), freeze="first")
@@ -106,6 +109,7 @@ def test_a_later_run_starts_from_the_earlier_weights_whichever_are_frozen(tmp_pa
     assert train(visits(), tmp_path / "b", 2, algorithm, init_from=before.path).round == 2
 
 
+@pytest.mark.slow
 def test_other_frozen_weights_make_another_run(tmp_path):
     out, algorithms = tmp_path / "run", [bf.fedavg(wide(n)[0], freeze="base") for n in (0, 1)]
     first = train(visits(), out, 1, algorithms[0]).state_sha256
@@ -115,6 +119,7 @@ def test_other_frozen_weights_make_another_run(tmp_path):
     assert train(visits(), out, 1, algorithms[1]).state_sha256 != first
 
 
+@pytest.mark.slow
 def test_a_file_that_is_not_whole_is_named(tmp_path):
     for name in "ab":
         train(visits(), tmp_path / name, 1, bf.fedavg(wide()[0], freeze="base"), eval_every=0)

@@ -28,6 +28,7 @@ def train(cli, store, tmp_path):
 
 
 @needs_c
+@pytest.mark.slow
 def test_a_run_keeps_the_kernels_that_it_began_with(train, cli, tmp_path, monkeypatch):
     with_c = train("c", 3).json
     train("c, resumed", 1)
@@ -48,6 +49,7 @@ def test_a_run_keeps_the_kernels_that_it_began_with(train, cli, tmp_path, monkey
 
 @needs_c
 @pytest.mark.parametrize("other", ["numpy", "c0"])
+@pytest.mark.slow
 def test_a_worker_with_other_kernels_is_refused(train, store, cli, tmp_path, monkeypatch, other):
     train("run", 1)
     cached_engine.cache_clear()
@@ -66,6 +68,7 @@ def test_a_mistyped_choice_of_kernels_is_refused(train, monkeypatch):
     assert refused.status == 2 and "Set it to numpy, or leave it unset" in refused.err
 
 
+@pytest.mark.slow
 def test_the_bits_follow_neither_the_threads_nor_the_decoded_store(train, monkeypatch):
     made, decode = [], decoded._Decoded
     monkeypatch.setattr(decoded, "_Decoded", lambda *a: made.append(a) or decode(*a))

@@ -5,9 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.runners import cases
 from tests.runners.cases import logged_steps, outcome, round_file, training, write_visits
 from tests.runners.servers import wait_for
+
+pytestmark = pytest.mark.slow
 
 KILLS = int(os.getenv("BEAMFED_TEST_KILLS", "4"))  # `make test-kills` asks for 30
 

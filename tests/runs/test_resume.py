@@ -56,6 +56,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_higher_rounds_goes_on_and_old_states_are_pruned(run, goes_on):
     goes_on()
     assert RunDirectory(str(run)).stored_states() == [0, 7, 8, 9]

@@ -9,14 +9,25 @@ import pytest
 
 import beamfed as bf
 from beamfed.rounds import keyed
-from tests.data.changes.growing import append, check_holds, day, joined, saved, slow, traces, user
+from tests.data.changes.growing import (
+    append,
+    check_holds,
+    day,
+    for_test_changes,
+    joined,
+    saved,
+    traces,
+    user,
+)
 from tests.workflows.visits import After, train
+
+pytestmark = pytest.mark.slow
 
 DAYS = [day(0, range(30), rows=5), day(1, range(20, 45), rows=3)]
 FORGOTTEN = "had clients forgotten since this run began"
 
 
-@pytest.mark.parametrize("hold_out", ["clients", pytest.param("rows", marks=slow)])
+@pytest.mark.parametrize("hold_out", ["clients", pytest.param("rows", marks=for_test_changes)])
 def test_a_run_goes_on_unchanged_when_its_store_grows(tmp_path, hold_out, caplog):
     def run(name, rounds, **settings):
         data = bf.load(tmp_path / "store")
@@ -34,7 +45,7 @@ def test_a_run_goes_on_unchanged_when_its_store_grows(tmp_path, hold_out, caplog
     assert "has gained 79 rows since this run began" in caplog.text
 
 
-@slow
+@for_test_changes
 def test_test_data_that_grows_changes_no_run_either(tmp_path):
     data, test = append(DAYS[0], tmp_path / "store"), append(DAYS[1], tmp_path / "test")
     expected = train(data, tmp_path / "whole", 2, test=test).history[-1]["test/loss"]
@@ -43,7 +54,7 @@ def test_test_data_that_grows_changes_no_run_either(tmp_path):
     assert train(data, tmp_path / "run", 2, test=grown).history[-1]["test/loss"] == expected
 
 
-@slow
+@for_test_changes
 def test_a_process_goes_on_unchanged(tmp_path):
     @bf.process(np.int64(0))
     def step(state, data):
@@ -57,7 +68,7 @@ def test_a_process_goes_on_unchanged(tmp_path):
     assert bf.run(step, grown, rounds=2, cohort=30, out=tmp_path / "run").state == 2 * 150
 
 
-@slow
+@for_test_changes
 def test_a_run_is_refused_once_its_store_has_forgotten(tmp_path):
     store = append(DAYS[0], tmp_path / "store")
     train(store, tmp_path / "first")
@@ -103,7 +114,7 @@ def test_a_run_forgets_in_both_copies_and_in_its_results(cli, tmp_path, caplog):
     assert traces(out, [2, 25, 40]) == [mine]
 
 
-@slow
+@for_test_changes
 def test_a_run_forgets_the_names_of_its_clients_files(tmp_path):
     tables = [{k: v for k, v in day(n, [n], 6).items() if k in ("x", "y")} for n in range(4)]
     paths = [saved(tmp_path / f"{user(n)}.csv", table) for n, table in enumerate(tables)]
@@ -112,7 +123,7 @@ def test_a_run_forgets_the_names_of_its_clients_files(tmp_path):
     assert not traces(tmp_path / "run", [0, 2]) and bf.open_run(tmp_path / "run").weights
 
 
-@slow
+@for_test_changes
 def test_a_run_without_a_copy_names_its_store(tmp_path, caplog):
     store = append(DAYS[0], tmp_path / "store")
 

@@ -97,6 +97,7 @@ def test_the_digest_covers_the_clients_states(store, tmp_path):
     assert len(hashes) == 2  # though the server's state is 0 in both
 
 
+@pytest.mark.slow
 def test_a_failed_round_a_resume_and_a_pipeline_give_the_same_bits(store, tmp_path, monkeypatch):
     expected = outcome(bf.run(counting, store, out=tmp_path / "a", rounds=5, cohort=20).summary())
     write_state, failures = RunDirectory.write_state, [2]
@@ -151,6 +152,7 @@ def test_a_wrong_round_is_named(one_round, message):
         bf.process(0, client_state=0)(one_round)(ROWS)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_with_its_states_after_an_append_and_a_new_run_takes_them(tmp_path):
     def data(clients):
         path = write_csv(tmp_path / f"{clients.start}.csv", visits(clients))
@@ -164,6 +166,7 @@ def test_a_run_goes_on_with_its_states_after_an_append_and_a_new_run_takes_them(
     assert [run.client_state(client)["visits"] for client in (0, 7, 14)] == [3, 3, 1]
 
 
+@pytest.mark.slow
 def test_forget_erases_a_clients_state_and_leaves_the_run_whole(tmp_path):
     table = visits([f"person-{n}" for n in range(6)])
     run = bf.run(counting, bf.load(table, client="id", exclude=["y"]), out=tmp_path, rounds=3)

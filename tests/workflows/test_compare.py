@@ -20,7 +20,6 @@ from beamfed.workflows.comparing import local, wording
 from beamfed.workflows.comparing.baselines import TRAINING_ROWS, tries_for
 from beamfed.workflows.comparing.variants import Variant
 from beamfed.workflows.spec import TrainSpec
-from tests.pipelines.nights import slow
 from tests.records.conftest import folder, proxy, served  # noqa: F401
 from tests.report.test_report import Page
 from tests.runners import servers
@@ -71,7 +70,7 @@ def study(file, tmp_path_factory):
     return compare(file, tmp_path_factory.mktemp("study") / "s")
 
 
-@slow
+@pytest.mark.slow
 def test_every_row_has_the_same_test_rows_and_no_choice_sees_them(study, tmp_path):
     """With just those labels flipped, each choice must stay and each accuracy must flip."""
     data = table()
@@ -91,6 +90,7 @@ def test_every_row_has_the_same_test_rows_and_no_choice_sees_them(study, tmp_pat
     )
 
 
+@pytest.mark.slow
 def test_local_is_each_clients_own_gradient_descent(study):
     data, row = table(), by_name(study)["local"]
     x = np.stack([(data["x"] - data["x"].mean()) / data["x"].std(), np.ones(len(data["x"]))], 1)
@@ -279,7 +279,7 @@ def test_an_error_that_blew_up_does_not_flatten_the_charts(study):
     assert "e+19" not in page and f"leave out the rows that diverged: {wild['name']}." in page
 
 
-@slow
+@pytest.mark.slow
 def test_a_killed_study_ends_with_the_same_table(study, file, cli, tmp_path):
     out = tmp_path / "s"
     words = ["compare", str(file), *FLAGS, "--vary=client-lr=0.5,4", "--seeds=2", f"--out={out}"]
@@ -297,7 +297,7 @@ def test_a_killed_study_ends_with_the_same_table(study, file, cli, tmp_path):
         assert (out / "table.csv").read_text() == stream.read()
 
 
-@slow
+@pytest.mark.slow
 def test_a_study_grows_and_computes_only_what_is_new(study, file, tmp_path, monkeypatch):
     compare(file, tmp_path / "s", vary={"client_lr": RATES[1:]}, seeds=1)
     seen, jobs, invoke = [], [], local.invoke
@@ -317,20 +317,20 @@ def smallest(file, tmp_path_factory):
     return placeless(compare(file, tmp_path_factory.mktemp("smallest") / "s", **SMALLEST).rows)
 
 
-@slow
+@pytest.mark.slow
 def test_a_job_server_gives_the_same_table(smallest, file, tmp_path):
     with servers.cluster("threads", tmp_path) as cluster:
         found = compare(file, tmp_path / "s", **SMALLEST, beam_flags=cluster.flags)
     assert placeless(found.rows) == smallest
 
 
-@slow
+@pytest.mark.slow
 def test_a_study_in_a_bucket(smallest, file, folder):  # noqa: F811
     found = compare(file, folder, **SMALLEST)
     assert placeless(found.rows) == smallest and files.exists(f"{folder}/table.csv")
 
 
-@slow
+@pytest.mark.slow
 def test_a_private_study_as_a_step_of_a_job(file, cli, tmp_path):
     step = f"""
         data: {file}
@@ -360,7 +360,7 @@ def test_a_private_study_as_a_step_of_a_job(file, cli, tmp_path):
     assert refused.status == 2 and "With noise-multiplier=-4" in refused.err
 
 
-@slow
+@pytest.mark.slow
 def test_regression_personal_models_frozen_weights_and_divergence(tmp_path):
     data = table() | {"y": table()["x"] * 3 + 5.0 * (table()["id"] == CONTRARY)}
     model = bf.models.mlp([4])
@@ -377,7 +377,7 @@ def test_regression_personal_models_frozen_weights_and_divergence(tmp_path):
     bf.write_report(study, tmp_path / "page.html")
 
 
-@slow
+@pytest.mark.slow
 def test_each_way_to_deal_the_data_has_its_own_baselines(tmp_path):
     def dealt(clients):
         return bf.load({key: table()[key] for key in "xy"}, label="y", split_into=clients)

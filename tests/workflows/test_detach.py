@@ -9,6 +9,8 @@ import pytest
 from beamfed.rounds.course import MOST_ROUNDS_A_JOB
 from tests.runners.cases import outcome, own_model, training, write_visits
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def visits(tmp_path_factory):

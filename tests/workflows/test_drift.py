@@ -18,7 +18,6 @@ from beamfed.features.profile import Profile
 from beamfed.protos.store_pb2 import ColumnSummary
 from beamfed.records.tensors import STRING
 from beamfed.runs.stored import StoredRun
-from tests.pipelines.nights import slow
 from tests.workflows.visits import After, train, visits, write_csv
 
 NUMBERS = ("weight", "income", "flag", "rare", "count", "gaps")
@@ -59,7 +58,7 @@ def drifted(old, new):
 
 
 @pytest.mark.parametrize(("before", "now"), [(2000, 2000), (2000, 40), (300, 300), (2000, 8)])
-@slow
+@pytest.mark.slow
 def test_samples_of_one_source_are_seldom_taken_for_drift(before, now):
     found = [drifted(sample(before, seed), sample(now, 1000 + seed)) for seed in range(100)]
     assert sum(map(bool, found)) <= 2, [f for f in found if f]
@@ -102,7 +101,7 @@ def monday(tmp_path_factory):
     return train(night(0), tmp_path_factory.mktemp("drift") / "monday").path
 
 
-@slow
+@pytest.mark.slow
 def test_drift_is_printed_stored_and_stops_a_run_that_asks_for_it(monday, cli, tmp_path, caplog):
     caplog.set_level(logging.INFO, "beamfed")
     table = night(1, city=np.resize(["Lyon", "Oslo", "Pune"], 300), extra=np.ones(300))
@@ -128,13 +127,13 @@ def test_drift_is_printed_stored_and_stops_a_run_that_asks_for_it(monday, cli, t
     assert train(table, tmp_path / "next", init_from=tmp_path / "run", on_drift="fail").round == 1
 
 
-@slow
+@pytest.mark.slow
 def test_a_column_that_is_excluded_is_not_new(monday, tmp_path):
     data = bf.load(night(1, extra=np.ones(300)), client="id", label="y", exclude=["extra"])
     assert train(data, tmp_path / "run", init_from=monday, on_drift="fail").round == 1
 
 
-@slow
+@pytest.mark.slow
 def test_a_private_run_is_compared_only_if_its_statistics_are_public(tmp_path, caplog):
     caplog.set_level(logging.INFO, "beamfed")
     secret, public = (bf.Privacy(noise_multiplier=1, public_statistics=x) for x in (False, True))
@@ -152,7 +151,7 @@ def test_a_private_run_is_compared_only_if_its_statistics_are_public(tmp_path, c
         train(scaled, tmp_path / "c", privacy=secret, **how | {"scales": {"x": (0, 100)}})
 
 
-@slow
+@pytest.mark.slow
 def test_latest_is_the_newest_finished_run_and_a_run_keeps_its_choice(tmp_path, monkeypatch):
     def interrupt():
         raise KeyboardInterrupt

@@ -108,6 +108,7 @@ def test_a_job_gets_enough_rounds_to_repay_its_start(start_up, a_round, rounds):
     assert driver.rounds_for_start_up(start_up, a_round) == rounds
 
 
+@pytest.mark.slow
 def test_the_second_job_is_sized_by_the_first(store, tmp_path, monkeypatch):
     sizes, run_job = [], RoundJobs.run
 

@@ -9,7 +9,6 @@ import pytest
 
 import beamfed as bf
 from beamfed.workflows.conditions import Condition
-from tests.pipelines.nights import slow
 from tests.workflows.visits import After, contents, train, visits, write_csv
 
 PRIVATE = bf.Privacy(noise_multiplier=0.1, public_statistics=True)
@@ -72,7 +71,7 @@ def test_wrong_requirements_are_refused(flags, message, good, cli, tmp_path):
     assert refused.status == 2 and message in refused.err and not contents(tmp_path)
 
 
-@slow
+@pytest.mark.slow
 def test_an_absent_metric_does_not_pass(tmp_path):
     run, test = train(visits(), tmp_path / "run", eval_every=0), visits(seed=1)
     for condition in ("test/loss<9", "privacy/epsilon<9"):
@@ -81,7 +80,7 @@ def test_an_absent_metric_does_not_pass(tmp_path):
     assert run.export(tmp_path / "m.npz", require="test/loss<9", test=test)
 
 
-@slow
+@pytest.mark.slow
 def test_an_unfinished_run_passes_only_at_a_round_that_is_named(tmp_path):
     def interrupt():
         raise KeyboardInterrupt
@@ -100,7 +99,7 @@ def test_an_unfinished_run_passes_only_at_a_round_that_is_named(tmp_path):
     assert run.export(tmp_path / "m.npz", require="test/accuracy>=0", round=1)
 
 
-@slow
+@pytest.mark.slow
 def test_a_kept_round_is_the_model_and_the_score_of_a_run_that_ended_there(good, cli, tmp_path):
     shorter = train(visits(), tmp_path / "shorter", 3)
     export = ["export", good.path, tmp_path / "m.npz", "--round", 3, "--json"]
@@ -109,7 +108,7 @@ def test_a_kept_round_is_the_model_and_the_score_of_a_run_that_ended_there(good,
     assert (tmp_path / "m.npz").read_bytes() == (tmp_path / "shorter/model.npz").read_bytes()
 
 
-@slow
+@pytest.mark.slow
 def test_the_best_round_has_the_least_error_on_the_test_data(cli, tmp_path):
     table = visits()
     rising, falling = (table | {"y": table["x"] * sign} for sign in (1, -1))
@@ -121,7 +120,7 @@ def test_the_best_round_has_the_least_error_on_the_test_data(cli, tmp_path):
 
 
 @pytest.mark.parametrize("hold_out", ["clients", "rows"])
-@slow
+@pytest.mark.slow
 def test_two_runs_are_measured_on_the_same_data(hold_out, tmp_path):
     store = bf.load(visits(), client="id", label="y").partition(tmp_path / "store")
     ours, model = train(store, tmp_path / "runs/a", 5, hold_out=hold_out), tmp_path / "m.npz"
@@ -146,14 +145,14 @@ def test_two_runs_are_measured_on_the_same_data(hold_out, tmp_path):
         ours.export(model, no_worse_than=theirs.path)
 
 
-@slow
+@pytest.mark.slow
 def test_a_run_of_another_task_is_not_compared(good, tmp_path):
     other = train(visits() | {"y": visits()["x"]}, tmp_path / "other")
     with pytest.raises(bf.InputError, match="another label or task"):
         good.export(tmp_path / "m.npz", no_worse_than=other.path)
 
 
-@slow
+@pytest.mark.slow
 def test_a_private_runs_gate_takes_only_what_is_public(good, tmp_path):
     run, model = train(visits(), tmp_path / "run", 3, privacy=PRIVATE), tmp_path / "m.npz"
     test = visits(range(100, 130), seed=1)

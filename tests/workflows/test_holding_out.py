@@ -75,6 +75,7 @@ def test_a_private_run_goes_by_the_number_of_clients_alone(tmp_path, caplog):
     assert "no test metrics" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_mode_is_inherited_and_a_change_is_warned_of(tmp_path, caplog):
     first = train(visits(range(4)), tmp_path / "a")
     assert train(visits(), tmp_path / "b", init_from=first.path).settings["hold_out"] == "rows"
@@ -83,6 +84,7 @@ def test_the_mode_is_inherited_and_a_change_is_warned_of(tmp_path, caplog):
     assert "held out rows, not clients" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_mode(tmp_path):
     train(visits(), tmp_path, hold_out="rows")
     assert train(visits(), tmp_path, rounds=2).settings["hold_out"] == "rows"

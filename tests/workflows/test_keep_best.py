@@ -10,7 +10,6 @@ from beamfed.data.holdout import set_aside_validation
 from beamfed.data.sampling import Population
 from beamfed.runs.best import Choice, Standing
 from beamfed.runs.stored import stored
-from tests.pipelines.nights import slow
 from tests.workflows.visits import After, train, visits, write_csv
 
 ROWS = 20
@@ -56,6 +55,7 @@ def test_the_first_of_equals_is_best_and_only_evaluations_try_the_patience():
     assert choice.stops(choice.after(standing, 7, {"validation/overflowed": 1}))
 
 
+@pytest.mark.slow
 def test_patience_ends_a_run_that_has_its_model_and_its_best_state(patient, store, cli, tmp_path):
     losses = [row["validation/loss"] for row in patient.history]
     best = int(np.argmin(losses)) + 1
@@ -88,7 +88,7 @@ def test_predict_takes_a_round_as_evaluate_does(patient, tmp_path):
         bf.predict(tmp_path / "best.npz", NOISE, round=1)
 
 
-@slow
+@pytest.mark.slow
 def test_interrupts_change_no_choice_and_leave_a_model(patient, store, tmp_path):
     out = tmp_path / "run"
     for number in (patient.best_round, patient.round - 1):
@@ -107,7 +107,7 @@ def test_interrupts_change_no_choice_and_leave_a_model(patient, store, tmp_path)
         train(store, out, 40, JUMPY, keep_best="accuracy")
 
 
-@slow
+@pytest.mark.slow
 def test_a_run_with_no_driver_stops_at_the_same_round(patient, tmp_path):
     import apache_beam as beam
 
@@ -120,7 +120,7 @@ def test_a_run_with_no_driver_stops_at_the_same_round(patient, tmp_path):
         assert run.status == "finished" and timeless(run) == timeless(patient)
 
 
-@slow
+@pytest.mark.slow
 def test_personal_models_of_the_best_round_are_kept(store, tmp_path):
     ditto = bf.ditto(bf.models.linear(), client=bf.sgd(2.0), batch_size=2)
     run = train(store, tmp_path / "run", 40, ditto, **PATIENT)

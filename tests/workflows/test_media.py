@@ -12,6 +12,8 @@ import beamfed as bf
 from tests.data.media.samples import LAYOUT, clip, picture, write
 from tests.workflows.test_serving import infer
 
+pytestmark = pytest.mark.slow
+
 
 def bars(count, seed, side=8):
     """A bright row or a bright column, in noise."""

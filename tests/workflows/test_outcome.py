@@ -134,6 +134,7 @@ def test_huge_counts_meet_a_limit(flag, number, tmp_path, cli):
     assert status == 2 and f"{flag} is at most" in err
 
 
+@pytest.mark.slow
 def test_escape_characters_in_names_reach_no_terminal(tmp_path, command):
     table, name = visits(), "a\x1b[2Jb"
     columns = {"id": table["id"], name: table["x"], f"{name}_id": np.arange(180), "y": table["y"]}

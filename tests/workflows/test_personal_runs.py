@@ -8,6 +8,8 @@ import pytest
 import beamfed as bf
 from tests.workflows.visits import write_csv
 
+pytestmark = pytest.mark.slow
+
 DATA = ["--client", "id", "--label", "y"]
 
 

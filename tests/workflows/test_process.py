@@ -66,6 +66,7 @@ def test_a_pair_runs_with_commits_and_events(run, tmp_path):
     assert sorted(sums) == [(1, 63), (2, 63)]
 
 
+@pytest.mark.slow
 def test_cohorts_are_sampled_and_a_resumed_run_ends_as_an_unbroken_one(run):
     run(SUMMING, "--rounds", 2, "--cohort", 2)
     resumed = run(SUMMING, "--rounds", 5, "--cohort", 2, "--json").json
@@ -135,6 +136,7 @@ def test_a_wrong_reference_is_refused(run, cli, tmp_path, reference, message):
     assert failed.status == 2 and message in failed.err
 
 
+@pytest.mark.slow
 def test_a_process_gets_the_features_and_the_label_and_may_start_from_another_run(tmp_path):
     @bf.process(lambda: bf.ops.random_uniform(bf.ops.random_key(), [2]))
     def halving(state, data):

@@ -67,6 +67,7 @@ def infer(model, rows, **options):
     return [result.inference for result in handler.run_inference(rows, handler.load_model())]
 
 
+@pytest.mark.slow
 def test_a_pipeline_gives_the_rows_of_predict(run, rows, tmp_path):
     options = {"keep": ["visit"], "probabilities": True}
     expected = run.predict(as_file(rows, tmp_path / "d.jsonl"), **options).to_pylist()
@@ -192,6 +193,7 @@ def test_a_job_takes_rows_from_memory_and_names_a_bad_one(run):
         run.predict(table, beam_flags=DIRECT)
 
 
+@pytest.mark.slow
 def test_predicting_in_process_imports_no_beam(run):
     program = (
         "import sys, beamfed as bf;"

@@ -10,6 +10,8 @@ from beamfed.workflows import spec_json
 from beamfed.workflows.execution import execute
 from tests.workflows.visits import train, visits, write_csv
 
+pytestmark = pytest.mark.slow
+
 
 def halved(update):
     return bf.map_structure(lambda x: x / 2, update)

@@ -13,6 +13,8 @@ import beamfed as bf
 from tests.runners.cases import outcome
 from tests.workflows.visits import contents, train, visits, write_csv
 
+pytestmark = pytest.mark.slow
+
 LINEAR = bf.fedavg(bf.models.linear())
 PRIVATE = {"privacy": bf.Privacy(noise_multiplier=1, clip=1, reproducible=True)}
 PRIVATE |= {"labels": ["no", "yes"], "scales": {"x": (0, 1)}}

@@ -16,6 +16,8 @@ from beamfed.graph import ops, tracing
 from beamfed.runs.directory import RunDirectory
 from benchmarks.columns import COMMANDS, KINDS, write_table
 
+pytestmark = pytest.mark.slow
+
 WIDTHS = (50, 100, 150)
 MOST_CALLS_A_COLUMN = 1500
 PACKAGE = str(Path(bf.__file__).parent)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.pipelines.nights import slow
 from tests.workflows.visits import train, visits, write_csv
 
 JOB = """
@@ -31,7 +30,7 @@ def folder(tmp_path, monkeypatch):
     Path("jobs").mkdir()
 
 
-@slow
+@pytest.mark.slow
 def test_a_job_runs_and_resumes_and_then_trains_nothing(cli):
     Path("jobs/job.yaml").write_text(JOB)
     first = cli(*APPLY, "--set", "rounds=1").json["steps"]
@@ -53,7 +52,7 @@ def test_nothing_runs_if_the_last_step_has_a_mistake(cli):
     assert sorted(map(str, Path().iterdir())) == ["2026-01-31.csv", "jobs"]
 
 
-@slow
+@pytest.mark.slow
 def test_a_failed_step_ends_the_job_with_its_own_status(cli):
     diverging = JOB.replace("model: linear", "model: mlp, client-lr: 1e30")
     Path("jobs/job.yaml").write_text(diverging)

@@ -8,7 +8,6 @@ import pytest
 import yaml
 
 import beamfed as bf
-from tests.pipelines.nights import slow
 from tests.workflows.visits import train, visits, write_csv
 
 OWN_CODE = """
@@ -68,7 +67,7 @@ def made_again(cli, tmp_path, monkeypatch):
         "--scale x=0.0:2.0 --features x --secure-sum 24 --eval-every 0",
     ],
 )
-@slow
+@pytest.mark.slow
 def test_the_job_has_the_flags_that_were_typed(flags, made_again, cli):
     command = ["train", "${a}: visits.csv", "--client", "id", "--label", "y", "--out", "run"]
     for rounds in (1, 2):
@@ -78,14 +77,14 @@ def test_the_job_has_the_flags_that_were_typed(flags, made_again, cli):
     assert set(step["train"]) == typed | {"data", "rounds"}
 
 
-@slow
+@pytest.mark.slow
 def test_a_process_of_the_users(made_again, cli):
     flags = ["--client", "id", "--cohort", 7, "--out", "run"]
     assert cli("run", "code/own_parts.py:total", "${a}: visits.csv", *flags).status == 0
     made_again()
 
 
-@slow
+@pytest.mark.slow
 def test_a_run_from_python_that_no_flags_describe(made_again):
     data = bf.load("${a}: visits.csv", label="y", exclude="id", split_into=12, seed=5)
     first = train(data, "first", algorithm=bf.fedavg(bf.models.mlp([3])), eval_every=0)
@@ -99,7 +98,7 @@ def test_a_run_from_python_that_no_flags_describe(made_again):
     assert step["train"]["init-from"] == first.path and "hunter2" not in str(step)
 
 
-@slow
+@pytest.mark.slow
 def test_it_says_why_there_is_no_job(made_again, cli):
     train(visits(), "memory")
     data = bf.load("${a}: visits.csv", client="id", label="y")

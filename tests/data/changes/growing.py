@@ -13,7 +13,7 @@ import pytest
 import beamfed as bf
 from tests.data import tables
 
-slow = pytest.mark.skipif(
+for_test_changes = pytest.mark.skipif(
     not os.environ.get("BEAMFED_TEST_CHANGES"), reason="It runs with: make test-changes"
 )
 

@@ -14,7 +14,15 @@ from beamfed.data.store import Column, open_state
 from beamfed.protos import store_pb2 as pb
 from beamfed.records import files
 from tests.data import tables
-from tests.data.changes.growing import append, check_holds, day, joined, saved, slow, user
+from tests.data.changes.growing import (
+    append,
+    check_holds,
+    day,
+    for_test_changes,
+    joined,
+    saved,
+    user,
+)
 from tests.workflows.visits import contents
 
 RELEASE_1 = Path(__file__).parents[2] / "compatibility" / "saved" / "v1"
@@ -235,7 +243,7 @@ def test_quantiles_follow_many_small_appends():
 
 
 @pytest.mark.parametrize("rivals", [[2], [1], [1, 2]], ids=["other", "same", "some"])
-@slow
+@for_test_changes
 def test_an_append_that_another_overtakes_adds_each_file_once(tmp_path, out, monkeypatch, rivals):
     days = [day(n, range(n, n + 5)) for n in range(4)]
     paths = [saved(tmp_path / f"{n}.csv", table) for n, table in enumerate(days)]
@@ -254,7 +262,7 @@ def test_an_append_that_another_overtakes_adds_each_file_once(tmp_path, out, mon
     assert sorted(store.manifest.changes) == files.list_names(str(out / "changes"))
 
 
-@slow
+@for_test_changes
 def test_the_cost_follows_the_new_rows_and_the_cohort(tmp_path, monkeypatch):
     reads, read_ranges = [], files.read_ranges
 
@@ -280,6 +288,7 @@ def test_the_cost_follows_the_new_rows_and_the_cohort(tmp_path, monkeypatch):
     assert len(store.manifest.tiers) <= 4 and len(reads) <= 9
 
 
+@pytest.mark.slow
 def test_a_store_of_release_1_takes_rows_and_its_run_goes_on(tmp_path, cli, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASE_1, tmp_path / "saved"))
     train = ["train", "store", "--model", "linear", "--cohort", 4, "--algorithm", "fedadam"]
@@ -308,7 +317,7 @@ def as_of_release_1(path):
     bf.records.tfrecord.write_message(str(path / "store.tfrecord"), manifest)
 
 
-@slow
+@for_test_changes
 def test_release_1_knows_up_to_fifty_of_its_files(tmp_path, out):
     days = [day(n, [n]) for n in range(52)]
     paths = [saved(tmp_path / f"{n}.csv", table) for n, table in enumerate(days)]

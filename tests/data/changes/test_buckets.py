@@ -4,11 +4,19 @@ import pytest
 
 import beamfed as bf
 from beamfed.records import conditional, files
-from tests.data.changes.growing import append, check_holds, day, joined, slow, traces, user
+from tests.data.changes.growing import (
+    append,
+    check_holds,
+    day,
+    for_test_changes,
+    joined,
+    traces,
+    user,
+)
 from tests.records.conftest import folder, proxy, served  # noqa: F401
 from tests.records.proxy import ANSWER_LOST
 
-pytestmark = slow
+pytestmark = for_test_changes
 DAYS = [day(0, range(8)), day(1, range(5, 10)), day(2, [1, 9, 11])]
 
 

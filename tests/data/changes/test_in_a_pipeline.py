@@ -5,13 +5,22 @@ import pytest
 import beamfed as bf
 from beamfed.data.changes import appending
 from tests.data import tables
-from tests.data.changes.growing import append, check_holds, day, joined, slow, traces, user
+from tests.data.changes.growing import (
+    append,
+    check_holds,
+    day,
+    for_test_changes,
+    joined,
+    traces,
+    user,
+)
 from tests.data.test_write_to_store import written
 
 DAYS = [day(number, range(number, number + 5), rows=1) for number in range(3)]
 OPTIONS = {"client": "user", "label": "y", "append": True}
 
 
+@pytest.mark.slow
 def test_write_to_store_appends_the_same_rows_once(tmp_path):
     out = tmp_path / "store"
     written(tables.records(DAYS[0]), out, **OPTIONS)
@@ -24,7 +33,7 @@ def test_write_to_store_appends_the_same_rows_once(tmp_path):
     check_holds(out, joined(DAYS[:2]))
 
 
-@slow
+@for_test_changes
 def test_it_follows_another_append_and_gives_way_to_forgetting(tmp_path, monkeypatch):
     append(DAYS[0], out := tmp_path / "store")
     join, rivals = appending.join, [lambda: append(DAYS[1], out)]

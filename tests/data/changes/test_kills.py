@@ -7,15 +7,15 @@ from tests.data.changes.growing import (
     append,
     check_holds,
     day,
+    for_test_changes,
     joined,
     kills,
     saved,
-    slow,
     traces,
     user,
 )
 
-pytestmark = slow
+pytestmark = for_test_changes
 DAYS = [day(0, range(8)), day(1, range(5, 10)), day(2, [1, 9, 11])]
 
 

@@ -24,6 +24,7 @@ def as_json_lines(labels):
 @pytest.mark.parametrize(
     "y", [CLASSES[:, None], np.eye(3, dtype=np.float32)[CLASSES]], ids=["column", "one-hot"]
 )
+@pytest.mark.slow
 def test_an_array_label_gives_its_classes_in_every_command(cli, tmp_path, y):
     data, run, out = tmp_path / "a.npz", tmp_path / "run", tmp_path / "out.csv"
     np.savez(data, x=np.eye(3, dtype=np.float32)[CLASSES] * 3, y=y, user=np.arange(90) % 3)

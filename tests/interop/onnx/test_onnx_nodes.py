@@ -17,6 +17,8 @@ from beamfed.interop.onnx.importing import convert
 from beamfed.interop.onnx.operators import IMPORTERS
 from beamfed.interop.onnx.operators.registry import OPSETS
 
+pytestmark = pytest.mark.slow
+
 # The cases that fall under an operator's stated limits. They must be refused, never misread.
 BEYOND_LIMITS = {
     "AveragePool": "3d|dilations",

@@ -55,6 +55,7 @@ def test_runs_on_tables_export_with_their_preprocessing(label, cli, tmp_path):
     check_export(cli, tmp_path, ages.astype(numbers.dtype), cities.astype(categories.dtype))
 
 
+@pytest.mark.slow
 def test_an_onnx_file_is_trained_with_a_frozen_layer(cli, tmp_path):
     onnx.save(convolutional(batch=1), tmp_path / "net.onnx")
     start = load_onnx(tmp_path / "net.onnx").weights
@@ -78,6 +79,7 @@ def baskets(folder):
     return items, readings
 
 
+@pytest.mark.slow
 def test_a_file_with_two_inputs_gets_the_columns_of_their_names(cli, tmp_path):
     items, readings = baskets(tmp_path)
     model = model_from(
@@ -97,6 +99,7 @@ def test_a_file_with_two_inputs_gets_the_columns_of_their_names(cli, tmp_path):
     check_export(cli, tmp_path, *map(given.get, bf.open_run(tmp_path / "run").saved_model().inputs))
 
 
+@pytest.mark.slow
 def test_a_file_with_an_input_of_integers_is_trained(cli, tmp_path):
     items, _ = baskets(tmp_path)
     model = model_from(

@@ -70,6 +70,7 @@ def test_a_table_with_categories_and_missing_values(tmp_path, cli):
         bf.import_model(tmp_path / "model.tflite")
 
 
+@pytest.mark.slow
 def test_the_pipeline_fine_tunes_a_tflite_model(test_data, tmp_path, capsys):
     mnist = np.load(test_data / "mnist/test.npz")
     image, label = mnist["image"][:300], mnist["label"][:300]
