@@ -6,11 +6,10 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from beamfed.data import builtin, formats, origin
-from beamfed.data.changes import appending
-from beamfed.data.ingest import attempts, in_order, orders, pipeline, sources
+from beamfed.data.ingest import sources
 from beamfed.data.media import folders
 from beamfed.data.media.preparation import are_mostly_media
 from beamfed.data.names import column_name, listing, require_all, respell, with_fields
@@ -28,6 +27,11 @@ from beamfed.errors import InputError
 from beamfed.records import files
 from beamfed.records.tensors import Array
 from beamfed.runners import Runner
+
+# The code that builds stores is imported where it is used, so training on a store starts sooner.
+if TYPE_CHECKING:
+    from beamfed.data.changes.appending import Appended
+    from beamfed.data.ingest.orders import Order
 
 _log = logging.getLogger(__name__)
 _FILE_OPTIONS = ("header", "delimiter", "decimal", "date_order", "encoding", "split_name", "path")
@@ -75,7 +79,9 @@ class Dataset(Settings):
         Args:
           like: The columns of another store, whose names and types these rows should take.
         """
-        reader = in_order.Reader(self._parts, self._request(like), self.name)
+        from beamfed.data.ingest.in_order import Reader
+
+        reader = Reader(self._parts, self._request(like), self.name)
         warn_of_reading(self, reader.decided.notes, reader.names_clients)
         yield from reader
 
@@ -143,6 +149,8 @@ def build_store(
         if labelled:
             _warn_of_infinite_labels(data._store)
         return data._store
+    from beamfed.data.ingest import attempts, orders, pipeline
+
     is_new = not is_store(order.folder)
     if is_new:
         runner = runner or Runner()
@@ -159,17 +167,18 @@ def build_store(
     return store
 
 
-def append_to_store(
-    data: Dataset, out: files.PathLike, runner: Runner | None
-) -> appending.Appended:
+def append_to_store(data: Dataset, out: files.PathLike, runner: Runner | None) -> "Appended":
     """Adds the data to the store at `out`, and makes that store if there is none."""
+    from beamfed.data.changes import appending
+    from beamfed.data.ingest.orders import Order
+
     folder, name = files.absolute(out), os.fspath(out)
     sources.check_scheme(folder)
     if folder in paths_of(data):
         raise InputError(f"{name} cannot be appended to itself. Give the new data.")
     if runner:
         runner.check_paths(folder, *paths_of(data))
-    order = orders.Order(folder, name, data._request(None), data._parts, data._public)
+    order = Order(folder, name, data._request(None), data._parts, data._public)
     if made := appending.make_if_absent(order, runner):
         return made
     order = appending.for_store(order)
@@ -180,7 +189,7 @@ def append_to_store(
 
 def order_for(
     data: Dataset, out: files.PathLike, like: Mapping[str, Column] | None, labelled: bool
-) -> orders.Order | None:
+) -> "Order | None":
     """Returns the order for `build_store`, or None if the data's own store can be used as is."""
     labelled = labelled and data.task not in ("next-token", "unlabelled")
     if data._store is not None and _columns_match(data._store, like):
@@ -189,9 +198,11 @@ def order_for(
         is_raw = any(c.shape or (needs_names and not c.summary.name_lists) for c in labels)
         if not (labelled and is_raw and like is None):
             return None
+    from beamfed.data.ingest.orders import Order
+
     folder, request = files.absolute(out), data._request(like, labelled)
     sources.check_scheme(folder)
-    return orders.Order(folder, os.fspath(out), request, data._parts, data._public)
+    return Order(folder, os.fspath(out), request, data._parts, data._public)
 
 
 def warn_of_reading(data: Dataset, notes: Iterable[str], names_clients: bool) -> None:

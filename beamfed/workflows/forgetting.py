@@ -185,8 +185,8 @@ def _tables_in(folder: str, passed_over: Collection[str] = _OWN_FOLDERS) -> Iter
 def _warn_of_other_stores(path: str) -> None:
     facts, copy = RunDirectory(path).read_manifest().facts, files.join(path, _COPIES[0])
     stores = [name for name in (facts.data, facts.test_store) if name and is_store(name)]
-    for store in dict.fromkeys(stores):
-        if files.absolute(store) != copy:
+    for store in dict.fromkeys(map(files.absolute, stores)):
+        if store != copy:
             _log.warning("The run has read the store %s. Forget the clients there too.", store)
     if facts.data not in stores and not is_store(copy):
         _log.warning("The run has no copy of %s. Forget the clients there too.", facts.data)
