@@ -11,11 +11,12 @@
 #include "machine.h"
 
 #define ROWS 6      /* the rows in a tile */
-#define DEPTH 128   /* the rows in a panel, so that it fits the L1 cache */
+#define DEPTH 128   /* the rows in a panel, so that a block's panels fit the L1 cache */
 #define HEIGHT 1020 /* the rows in a block, so that its partial sums fit the L2 cache */
 #define CACHED (1 << 18) /* a left operand with more elements than this is prefetched */
 #define SPAN 10     /* the vectors that `add_terms` sums at a time */
-#define WIDEST 64   /* the most columns that a panel has */
+#define WIDEST 64   /* the columns in a block, which has one or more panels */
+#define SHORT 32    /* with no more rows than this, a block has one panel */
 #define LARGE 256   /* BLAS is as quick once all three sides are this long */
 #define UNROLLED _Pragma("GCC unroll 16")
 
@@ -28,27 +29,27 @@ static inline bool is_run(const Size *offsets, Size count) {
     return !differences;
 }
 
-/* Copies up to 8 by 8 elements of a matrix, usually a transposed one, into rows `step` apart. */
-AVX2 static inline void copy_square(Matrix x, Size height, Size width, float *out, Size step) {
-    if (height < 8 || !is_run(x.rows, 8)) {
-        EACH(i, height) EACH(j, width) out[i * step + j] = x.data[x.rows[i] + x.columns[j]];
-        return;
-    }
-    __m256 lines[8], mixed[8];
-    UNROLLED EACH(j, 8)
-        lines[j] = j < width ? _mm256_loadu_ps(x.data + x.rows[0] + x.columns[j]) : (__m256){0};
-    UNROLLED EACH(pass, 2) { /* transposes each of the four quarters */
-        UNROLLED EACH(j, 4) {
-            Size first = j / 2 * 4 + j % 2;
-            mixed[2 * j] = _mm256_unpacklo_ps(lines[first], lines[first + 2]);
-            mixed[2 * j + 1] = _mm256_unpackhi_ps(lines[first], lines[first + 2]);
+/* Copies up to 8 columns of a matrix, usually a transposed one, into rows `step` apart. */
+AVX2 static void copy_columns(Matrix x, Size height, Size width, float *out, Size step) {
+    const float *column[8]; /* a missing column repeats the last, and lands in the padding */
+    UNROLLED EACH(j, 8) column[j] = x.data + x.columns[LESSER(j, width - 1)];
+    bool is_all_run = is_run(x.rows, height);
+    for (Size top = 0; top < height; top += 4, out += 4 * step) {
+        Size rows = LESSER(4, height - top), first = x.rows[top];
+        if (rows < 4 || !(is_all_run || is_run(x.rows + top, 4))) {
+            EACH(i, rows) EACH(j, width) out[i * step + j] = column[j][x.rows[top + i]];
+            continue;
         }
-        UNROLLED EACH(j, 8) lines[j] = mixed[j];
-    }
-    UNROLLED EACH(i, 4) {
-        _mm256_storeu_ps(out + i * step, _mm256_permute2f128_ps(lines[i], lines[i + 4], 0x20));
-        _mm256_storeu_ps(out + (i + 4) * step,
-                         _mm256_permute2f128_ps(lines[i], lines[i + 4], 0x31));
+        __m256 lines[4], mixed[4];
+        UNROLLED EACH(j, 4) lines[j] = _mm256_loadu2_m128(column[j + 4] + first, column[j] + first);
+        UNROLLED EACH(pass, 2) { /* transposes the 4 by 4 elements in each half of the lines */
+            UNROLLED EACH(j, 2) {
+                mixed[2 * j] = _mm256_unpacklo_ps(lines[j], lines[j + 2]);
+                mixed[2 * j + 1] = _mm256_unpackhi_ps(lines[j], lines[j + 2]);
+            }
+            UNROLLED EACH(j, 4) lines[j] = mixed[j];
+        }
+        UNROLLED EACH(i, 4) _mm256_storeu_ps(out + i * step, lines[i]);
     }
 }
 

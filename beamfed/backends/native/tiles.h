@@ -43,11 +43,10 @@ INLINE void NAMED(pack)(int vectors, Matrix b, Size depth, Size width, bool is_r
         }
         return;
     }
-    EACH(k, depth) panel[(k + 1) * vectors - 1] = (Vector){0};
+    if (width < vectors * LANES) EACH(k, depth) panel[(k + 1) * vectors - 1] = (Vector){0};
     for (Size j = 0; j < width; j += 8)
-        for (Size k = 0; k < depth; k += 8)
-            copy_square((Matrix){b.data, b.rows + k, b.columns + j}, LESSER(8, depth - k),
-                        LESSER(8, width - j), (float *)(panel + k * vectors) + j, vectors * LANES);
+        copy_columns((Matrix){b.data, b.rows, b.columns + j}, depth, LESSER(8, width - j),
+                     (float *)panel + j, vectors * LANES);
 }
 
 /* Writes finished rows to `c`. */
@@ -73,41 +72,65 @@ INLINE void NAMED(finish)(int vectors, const Product *p, Matrix c, Size rows, Si
     }
 }
 
-/* Computes the block of `c` with `height` rows from `top`, and `width` columns from `left`. */
-INLINE void NAMED(block)(int vectors, const Product *p, Size top, Size height, Size left,
-                         Size width, Vector *panel, Vector *sums) {
+/* Runs a statement with `vectors` as a constant: the number of vectors in `width` columns. */
+#define WITH_VECTORS(width, statement) \
+    UNROLLED for (int vectors = 1; vectors <= VECTORS; vectors++) \
+        if (vectors == ((width) + LANES - 1) / LANES) statement
+
+/* Picks the tile of these sizes. In a function of its own, a tile has enough registers for the
+ * addresses of its rows. */
+TARGET static __attribute__((noinline)) void NAMED(any_tile)(
+    int rows, Size width, const Matrix *a, Size depth, const Vector *panel, bool is_first,
+    bool is_large, Vector *sums) {
+    WITH_VECTORS(width, {
+        if (rows == ROWS && is_large)
+            NAMED(tile)(ROWS, vectors, *a, depth, panel, is_first, true, sums);
+        else if (rows == ROWS) NAMED(tile)(ROWS, vectors, *a, depth, panel, is_first, false, sums);
+        else if (rows == 4) NAMED(tile)(4, vectors, *a, depth, panel, is_first, false, sums);
+        else NAMED(tile)(1, vectors, *a, depth, panel, is_first, false, sums);
+    })
+}
+
+/* Computes the block of `c` with `height` rows from `top`, and `width` columns from `left`. The
+ * block's panels take turns with each few rows of `a`, which are then read from the L1 cache. */
+INLINE void NAMED(block)(const Product *p, Size top, Size height, Size left, Size width,
+                         Vector *panels, Vector *sums) {
     bool reads_run = is_run(p->b.columns + left, width);
     bool writes_run = is_run(p->c.columns + left, width);
     bool is_large = p->a.rows[p->height - 1] + p->a.columns[p->depth - 1] > CACHED;
     for (Size k = 0; k < p->depth; k += DEPTH) {
         Size depth = LESSER(DEPTH, p->depth - k);
-        Matrix b = {p->b.data, p->b.rows + k, p->b.columns + left};
-        NAMED(pack)(vectors, b, depth, width, reads_run, panel);
+        for (Size j = 0; j < width; j += COLUMNS) {
+            Matrix b = {p->b.data, p->b.rows + k, p->b.columns + left + j};
+            Size own = LESSER(COLUMNS, width - j);
+            Vector *panel = panels + j / LANES * depth;
+            WITH_VECTORS(own, NAMED(pack)(vectors, b, depth, own, reads_run, panel));
+        }
         for (Size i = 0, rows; i < height; i += rows) {
             Size rest = height - i;
             rows = rest >= 4 + ROWS || rest == ROWS ? ROWS : rest >= 4 ? 4 : 1;
             Matrix a = {p->a.data, p->a.rows + top + i, p->a.columns + k};
-            Matrix c = {p->c.data, p->c.rows + top + i, p->c.columns + left};
-            Vector *own = p->depth > DEPTH ? sums + i * vectors : sums;
-            if (rows == ROWS && is_large)
-                NAMED(tile)(ROWS, vectors, a, depth, panel, !k, true, own);
-            else if (rows == ROWS) NAMED(tile)(ROWS, vectors, a, depth, panel, !k, false, own);
-            else if (rows == 4) NAMED(tile)(4, vectors, a, depth, panel, !k, false, own);
-            else NAMED(tile)(1, vectors, a, depth, panel, !k, false, own);
-            if (k + depth == p->depth) NAMED(finish)(vectors, p, c, rows, width, writes_run, own);
+            for (Size j = 0; j < width; j += COLUMNS) {
+                Matrix c = {p->c.data, p->c.rows + top + i, p->c.columns + left + j};
+                Size own = LESSER(COLUMNS, width - j);
+                Vector *panel = panels + j / LANES * depth;
+                Vector *sum = p->depth > DEPTH ? sums + (i * WIDEST + j * rows) / LANES : sums;
+                NAMED(any_tile)(rows, own, &a, depth, panel, !k, is_large && !j, sum);
+                if (k + depth == p->depth)
+                    WITH_VECTORS(own, NAMED(finish)(vectors, p, c, rows, own, writes_run, sum));
+            }
         }
     }
 }
 
 TARGET static void NAMED(multiply)(const Product *p, float *scratch) {
-    Vector *panel = (Vector *)scratch, *sums = panel + DEPTH * VECTORS;
+    Vector *panels = (Vector *)scratch, *sums = panels + DEPTH * WIDEST / LANES;
+    /* A short `a` stays in the L1 cache anyway, if there is only one panel beside it. */
+    Size step = p->height <= SHORT ? COLUMNS : WIDEST;
     for (Size top = 0; top < p->height; top += HEIGHT)
-        for (Size left = 0; left < p->width; left += COLUMNS) {
-            Size height = LESSER(HEIGHT, p->height - top), width = LESSER(COLUMNS, p->width - left);
-            UNROLLED for (int vectors = 1; vectors <= VECTORS; vectors++)
-                if (vectors == (width + LANES - 1) / LANES)
-                    NAMED(block)(vectors, p, top, height, left, width, panel, sums);
-        }
+        for (Size left = 0; left < p->width; left += step)
+            NAMED(block)(p, top, LESSER(HEIGHT, p->height - top), left,
+                         LESSER(step, p->width - left), panels, sums);
 }
 
 INLINE void NAMED(add_some)(int vectors, float *target, Size length, const float *source,
@@ -144,3 +167,4 @@ TARGET static void NAMED(add_terms)(float *target, Size length, const float *sou
 #undef TARGET
 #undef Vector
 #undef VECTORS
+#undef WITH_VECTORS
