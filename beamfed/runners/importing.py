@@ -7,6 +7,7 @@ import importlib
 import logging
 import socket
 import sys
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,7 +28,7 @@ def host_logging_kept() -> Iterator[None]:
 def import_beam() -> Any:
     """Returns `apache_beam`. We import it late, since that takes a second or two and logs."""
     if "apache_beam" not in sys.modules:
-        with host_logging_kept(), importing_quickly():
+        with host_logging_kept(), importing_quickly(), _mongodb_left_for_later():
             _import_urllib3()
             importlib.import_module("apache_beam")
     if "IPython" in sys.modules:
@@ -75,6 +76,23 @@ def importing_quickly() -> Iterator[None]:
             gc.freeze()
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def _mongodb_left_for_later() -> Iterator[None]:
+    """In beamfed's own process, keeps Beam from importing its MongoDB connector at the start.
+
+    That connector takes a tenth of Beam's import, and no command uses it. It can still be imported
+    by its name afterwards.
+    """
+    name = "apache_beam.io.mongodbio"
+    if _is_own_process:
+        sys.modules[name] = types.ModuleType(name)
+    try:
+        yield
+    finally:
+        if _is_own_process:
+            del sys.modules[name]
 
 
 def _import_urllib3() -> None:
