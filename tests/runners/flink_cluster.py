@@ -41,6 +41,8 @@ SETTINGS = {
     # Without a restart strategy, a job fails with its task manager.
     "restart-strategy.type": "fixed-delay",
     "restart-strategy.fixed-delay.attempts": 2,
+    # Longer than two heartbeats, or both attempts would go to the dead task manager.
+    "restart-strategy.fixed-delay.delay": "5s",
     "classloader.resolve-order": "parent-first",  # or each step would start its workers anew
     "heartbeat.interval": "2s",  # two that cannot be sent show that a task manager is dead
     # A busy machine must not count as a failure.
