@@ -61,6 +61,10 @@ class Survey:
     preparations: dict[str, str] = field(default_factory=dict)
 
 
+# One column's evidence in each part that has the column, with that part's survey.
+Sightings = list[tuple[Survey, Evidence]]
+
+
 def wanted_kind(name: str, request: Request) -> str | None:
     """Returns `number`, `date` or `text`, if the user or the store to match has decided it."""
     if column := (request.like or {}).get(name):
