@@ -23,6 +23,16 @@ def show_outcome(run: "Run", path: str, as_json: bool) -> None:
         print_json(_summary(run))
         return
     _show_last_round(run, path)
+    if not _is_step_of_a_job():
+        _show_next_commands(run, path)
+
+
+def _is_step_of_a_job() -> bool:
+    parent = click.get_current_context().parent
+    return parent is not None and parent.command.name == "apply"
+
+
+def _show_next_commands(run: "Run", path: str) -> None:
     quoted = shlex.quote(path)
     steps = [
         (f"beamfed inspect {quoted}", "show the settings and the history"),
@@ -41,7 +51,7 @@ def show_outcome(run: "Run", path: str, as_json: bool) -> None:
 def show_run(run: "Run", path: str, as_json: bool) -> None:
     """Prints a run's result, its settings, any drift in its data, and a sample of its history."""
     if as_json:
-        print_json(_summary(run))
+        print_json(_summary(run) | _kernels(run))
         return
     _show_last_round(run, path)
     click.echo("Settings")

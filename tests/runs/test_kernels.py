@@ -41,6 +41,7 @@ def test_a_run_keeps_the_kernels_that_it_began_with(train, cli, tmp_path, monkey
 
     for name, kernels in [("c", "c1"), ("numpy", "numpy")]:
         assert re.search(rf"^  kernels +{kernels}$", cli("inspect", tmp_path / name).out, re.M)
+        assert cli("inspect", tmp_path / name, "--json").json["kernels"] == kernels
     assert with_c["state_sha256"] != with_numpy["state_sha256"]
     ours, theirs = (bf.open_run(tmp_path / name).weights for name in ("c", "numpy"))
     for name, weight in ours.items():

@@ -43,6 +43,14 @@ def test_a_job_runs_and_resumes_and_then_trains_nothing(cli):
     assert third[1]["history"] == second[1]["history"]
 
 
+def test_a_step_does_not_suggest_commands_to_type_next(cli):
+    Path("job.yaml").write_text("steps: [train: {data: digits, model: linear, rounds: 1}]")
+    in_a_job = cli("apply", "job.yaml").out
+    alone = cli("train", "digits", "--model", "linear", "--rounds", 1).out
+    assert alone.startswith(in_a_job.split("runs/digits")[0]) and "state_sha256" in in_a_job
+    assert "beamfed inspect" in alone and "beamfed inspect" not in in_a_job
+
+
 def test_nothing_runs_if_the_last_step_has_a_mistake(cli):
     Path("jobs/job.yaml").write_text(JOB + "  - train: {data: store, batch-size: -1}\n")
     refused = cli(*APPLY)
