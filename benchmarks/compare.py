@@ -4,6 +4,9 @@ Run from the repository's root, after benchmarks/peers/install.sh:
 
     python -m benchmarks.compare --data DATA
     python -m benchmarks.compare --data DATA --systems beamfed numpy --workloads mlp
+
+The system `beamfed-numpy` is beamfed without its C kernels, `beamfed-xla` is beamfed with
+`--backend xla`, and `numpy` is a plain loop over the clients that uses no framework.
 """
 
 import argparse

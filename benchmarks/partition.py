@@ -85,7 +85,9 @@ def partition(folder, suffix, rows, clients):
 
 
 def round_seconds(store, run, cohort):
-    flags = ["--model", "linear", "--rounds", "30", "--cohort", str(cohort), "--eval-every", "30"]
+    # A run keeps a small store in memory once it has read a quarter of it. Twenty rounds read only
+    # a fifth of the middle store, so it is read from disk throughout, as the largest one is.
+    flags = ["--model", "linear", "--rounds", "20", "--cohort", str(cohort), "--eval-every", "20"]
     output = measure.run([*BEAMFED, "train", store, *flags, "--out", run, "--json"]).output
     return statistics.median(entry["seconds"] for entry in json.loads(output)["history"][1:])
 
@@ -100,7 +102,7 @@ def main():
     print(measure.processor())
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         folder, most = Path(name), options.clients
-        (small, _), (_, tenth), (large, whole) = (
+        (small, _), (middle, tenth), (large, whole) = (
             partition(folder, options.format, clients * ROWS_IN_A_CLIENT, clients)
             for clients in (most // 100, most // 10, most)
         )
@@ -110,14 +112,16 @@ def main():
             return
         cohort = max(1, most // 1000)
         # In turns, so that a busy moment of the machine falls on both.
+        stores = small, middle, large
         turns = [
-            [round_seconds(store, f"{store}-run-{turn}", cohort) for store in (small, large)]
+            [round_seconds(store, f"{store}-run-{turn}", cohort) for store in stores]
             for turn in range(3)
         ]
-        few, many = np.median(turns, axis=0)
+        in_memory, few, many = np.median(turns, axis=0)
         print(
-            f"A round of {cohort:,} clients: {few:.4f} s among {most // 100:,}, {many:.4f} s among "
-            f"{most:,}, which is {many / few:.2f} times as long."
+            f"A round of {cohort:,} clients: {few:.4f} s among {most // 10:,}, {many:.4f} s among "
+            f"{most:,}, which is {many / few:.2f} times as long. Among {most // 100:,}, who are "
+            f"kept in memory, it takes {in_memory:.4f} s."
         )
 
 
