@@ -17,7 +17,7 @@ import beamfed as bf
 
 # The English folders have whole words. The others have syllables such as ba, be and bi.
 SYLLABLES = "*/syllab/?[aeiou].ogg"
-ROUNDS = {"linear": 100, "mlp": 100, "lstm": 30, "cnn": 10}
+ROUNDS = {"linear": 100, "mlp": 100, "lstm": 100, "cnn": 20}
 
 
 def write_pictures(arrays: Path, folder: Path) -> Path:

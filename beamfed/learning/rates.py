@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from beamfed.data.media import preparation
 from beamfed.features.encodings import Characters, Encoding, Tensor
 from beamfed.graph.net import Model
 from beamfed.learning import models
@@ -20,6 +21,8 @@ _LINEAR_RATE = 0.5
 # A loss that is the mean of many terms, one for each class of multi-label data, needs a higher
 # rate. The factor is capped here, since too high a rate diverges.
 _MOST_TERMS = 100
+# For an LSTM on sound whose steps cannot be damped. At 0.3 its loss spikes.
+_UNDAMPED_SOUND_RATE = 0.1
 _log = logging.getLogger(__name__)
 
 
@@ -48,16 +51,16 @@ def with_default_rate(
 ) -> Optimizer:
     """Returns the clients' optimizer, with its default rate adjusted to the data.
 
-    The rate is the usual one, except for regression, multi-label data and wide tables.
+    The rate is the usual one, except for regression, multi-label data, wide tables, and an LSTM on
+    sound.
     """
     encodings = task.features.encodings
     if task.objective.has_unbounded_gradient:
-        rate = _regression_rate(model, encodings)
-        if not may_damp:
-            _log.info("For this data, the clients' rate is %.3g.", rate)
-            return replace(client, rate=rate)
-        _log.info("Clients start at a rate of %.3g, damped. `client.rate` gives plain SGD.", rate)
-        return Damped(replace(client, rate=rate))
+        return _at_rate(client, _regression_rate(model, encodings), damped=may_damp)
+    if isinstance(model, models.Lstm) and _reads_sound(task):
+        # The gradient sometimes explodes over a clip's hundreds of steps, and one plain step then
+        # undoes the training.
+        return _at_rate(client, usual_rate(model) if may_damp else _UNDAMPED_SOUND_RATE, may_damp)
     # A rare class adds less curvature to the loss than a class that half of the rows have, so rare
     # classes allow a higher rate.
     curvature = 1 if shares is None else float(np.mean(4 * shares * (1 - shares)))
@@ -65,8 +68,20 @@ def with_default_rate(
     if len(encodings) <= _WIDE_COLUMNS and terms == 1:
         return client
     rate = usual_rate(model) * terms / max(len(encodings) / _WIDE_COLUMNS, 1)
+    return _at_rate(client, rate, damped=False)
+
+
+def _at_rate(client: Sgd, rate: float, damped: bool) -> Optimizer:
+    if damped:
+        _log.info("Clients start at a rate of %.3g, damped. `client.rate` gives plain SGD.", rate)
+        return Damped(replace(client, rate=rate))
     _log.info("For this data, the clients' rate is %.3g.", rate)
     return replace(client, rate=rate)
+
+
+def _reads_sound(task: Task) -> bool:
+    prepared = (preparation.from_json(text) for _, text in task.features.preparations)
+    return any(isinstance(found, preparation.Sound) for found in prepared)
 
 
 def _regression_rate(model: Model, encodings: tuple[Encoding, ...]) -> float:

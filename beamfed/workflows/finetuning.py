@@ -44,9 +44,9 @@ class Finetuning:
         others = {name: weight for name, weight in weights.items() if name not in start}
         if not (rate := self.rate or run.manifest.facts.client_rate):
             raise InputError(
-                f"{run.path} has no plain rate of SGD to fine-tune with. A regression's default "
-                "step is damped, and other optimizers and processes have no such rate. Give "
-                "`finetune_lr`."
+                f"{run.path} has no plain rate of SGD to fine-tune with. The default step is "
+                "damped for regression and for an lstm on sound, and other optimizers and "
+                "processes have no such rate. Give `finetune_lr`."
             )
         size = min(run.manifest.settings.get("batch_size", _USUAL_BATCH) or _ALL_ROWS, _ALL_ROWS)
         seen = run.features.packed_rows(rows_in(Population(1, "train"), rows))

@@ -121,6 +121,25 @@ def test_each_model_learns_sound_with_its_defaults(model, calls, tmp_path):
     assert np.mean([f"/{row['prediction']}_" in row["file"] for row in rows]) > 0.95
 
 
+def test_no_step_of_an_lstm_on_sound_moves_it_further_than_the_damping_allows(calls, tmp_path):
+    def length_of_one_step(name, **options):
+        def weights(**server):
+            algorithm = bf.fedavg(
+                bf.models.lstm([8]), local_steps=1, loss=steep, **server, **options
+            )
+            out = tmp_path / f"{name}-{len(server)}"
+            run = bf.train(algorithm, calls[1], rounds=1, cohort=1, out=out)
+            return np.concatenate([weight.ravel() for weight in run.weights.values()])
+
+        return np.linalg.norm(weights() - weights(server=bf.sgd(1e-12)))
+
+    def steep(logits, labels):
+        return 100 * logits[:, 0]
+
+    assert length_of_one_step("default") == pytest.approx(0.3, rel=1e-3)
+    assert length_of_one_step("plain", client=bf.sgd(1.0)) > 100
+
+
 def test_a_folder_of_mnist_trains_as_its_arrays_do(test_data, tmp_path):
     with np.load(test_data / "mnist/train.npz") as saved:
         chosen = np.isin(saved["writer"], np.unique(saved["writer"])[:10])
