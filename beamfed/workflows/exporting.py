@@ -226,14 +226,14 @@ def _compared(state: RunView, spec: ExportSpec, scores: Scores) -> list[dict[str
     other = RunView(path)
     _check_comparable(state, other)
     try:
-        theirs = scores.measured(other)
+        theirs = {fold(name): value for name, value in scores.measured(other).items()}
     except InputError as error:
         raise InputError(f"{other.path} cannot be measured on the same data. {error}") from None
     # Private metrics have no figures for each label.
     metrics = [main_metric(state)] if spec.epsilon is not None else metric_of_each_label(state)
     verdicts = []
     for metric, sign in metrics:
-        bound = theirs.get(metric, math.nan)
+        bound = theirs.get(fold(metric), math.nan)
         source = f"{other.path} has {bound:.4g} on the same data"
         condition = Condition(
             metric, ">=" if sign > 0 else "<=", bound - sign * spec.tolerance, source

@@ -73,10 +73,12 @@ def _warn_if_shared(model: RunView | files.PathLike) -> None:
         if not is_run(model):
             return
         model = RunView(model)
-    if stored(model).is_personal and model._client is None:
+    run = stored(model)
+    # A private run gives out no personal models, so there is nothing to suggest.
+    if run.is_personal and model._client is None and not run.manifest.facts.ledger:
         _log.warning(
             "These predictions are the shared model's, although the run has a model for each "
-            "client. To use one client's model, give `as_client`."
+            "client. To use one client's model, choose it with `as_client`."
         )
 
 

@@ -29,6 +29,16 @@ def test_a_gate_compares_each_of_several_labels(tmp_path):
     assert "accuracy" not in str(stop.value)
 
 
+def test_a_gate_matches_labels_that_differ_in_case(tmp_path):
+    table = visits(rows=20)
+    price = 10 * table["x"] + 50
+    runs = [
+        train(bf.load(table | {name: price}, client="id", label=["y", name]), tmp_path / folder)
+        for folder, name in [("earlier", "Price"), ("later", "price")]
+    ]
+    assert runs[1].export(tmp_path / "m.npz", no_worse_than=runs[0], tolerance=0.01)
+
+
 def test_personal_models_need_clients_of_their_own(tmp_path, caplog):
     with pytest.raises(bf.InputError, match="no personal models"):
         train(visits(), tmp_path / "pooled", 1, PERSONAL, pooled=True)
@@ -58,6 +68,8 @@ def test_private_metrics_that_skip_the_runs_budget_get_a_warning(tmp_path, caplo
         (", algorithm: scaffold", "", "Epsilon would not hold"),
         ("", ", require: test/accuracy>=0.5, epsilon: 1", None),
         ("", ", require: privacy/epsilon<=2", None),
+        ("", ", require: test/accuracy>=0.5, public-test: true", "its test metrics have no noise"),
+        (", test: t.csv", ", require: test/accuracy>=0.5, public-test: true", None),
     ],
 )
 def test_a_private_job_is_checked_before_it_spends(more, gate, cause, cli, tmp_path, monkeypatch):
@@ -69,3 +81,13 @@ def test_a_private_job_is_checked_before_it_spends(more, gate, cause, cli, tmp_p
     )
     checked = cli("apply", "job.yaml", "--check")
     assert checked.status == (2 if cause else 0) and (cause or "") in checked.err
+
+
+@pytest.mark.parametrize(("more", "status"), [("", 0), (", epsilon: 2", 2)])
+def test_checking_a_gate_does_not_open_data_in_a_bucket(more, status, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("beamfed.cli.jobs.checks.is_store", pytest.fail)
+    (job := tmp_path / "job.yaml").write_text(
+        f"steps:\n- train: {{data: 's3://bucket/v.csv', client: id, label: y, out: r{more}}}\n"
+        "- export: {run: r, file: m.npz, require: test/accuracy>=0.5}\n"
+    )
+    assert cli("apply", job, "--check").status == status

@@ -23,6 +23,7 @@ from beamfed.data.settings import Settings, client_setting
 from beamfed.data.store import Store, is_store
 from beamfed.errors import check_count
 from beamfed.privacy.answers import Spending
+from beamfed.records import files
 from beamfed.workflows import tables
 from beamfed.workflows.comparing.variants import naming
 from beamfed.workflows.exporting import ExportSpec, unnoised_gate_error
@@ -65,18 +66,21 @@ def check_without_data(command: str, given: dict[str, Any]) -> None:
 
 def check_private_gate(export: Mapping[str, Any], train: Mapping[str, Any]) -> None:
     """Refuses a gate that a private run cannot have, before the `train` step spends epsilon."""
-    is_private = train["epsilon"] is not None or train["noise_multiplier"] is not None
-    is_declared = export["epsilon"] is not None or export["public_test"]
-    sources = [*train["data"], export["test"] or train["test"] or ""]
-    is_secret = not any(map(_may_be_built_in, filter(None, sources)))
-    needs_metrics = _check_fields(ExportSpec, export).needs_test_metrics
-    if is_private and needs_metrics and is_secret and not is_declared:
+    if train["epsilon"] is None and train["noise_multiplier"] is None:
+        return
+    test = export["test"] or train["test"]
+    # `public_test` cannot cover rows that are held out of the private data.
+    is_declared = export["epsilon"] is not None or (export["public_test"] and test)
+    if is_declared or not _check_fields(ExportSpec, export).needs_test_metrics:
+        return
+    if not any(map(_may_be_built_in, filter(None, [*train["data"], test]))):
         raise unnoised_gate_error(export["run"])
 
 
 def _may_be_built_in(source: str) -> bool:
     """Whether a source may be built-in data, which is public. A name with a suffix is a file."""
-    if is_store(source):
+    # A check must work without a connection, so it does not look into a bucket.
+    if not files.is_remote(source) and is_store(source):
         return Store(source).manifest.public
     return builtin.is_named(source) or not os.path.splitext(source)[1]
 
