@@ -5,7 +5,8 @@ NumPy backend runs the rest. In this module, "device" means XLA and "host" means
 both use the CPU.
 
 A loop over batches is stepped from Python, and its carry stays on the device. So what is compiled
-depends on the size of a batch, and never on the size of a client.
+is one step, for a full batch. A last, shorter batch goes to NumPy on a CPU. On another device it is
+compiled too, once for each size, unless a full batch is large.
 """
 
 import contextlib
@@ -13,7 +14,6 @@ import functools
 import itertools
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -21,7 +21,7 @@ import numpy as np
 
 from beamfed.backends import Compiled, numpy_backend
 from beamfed.backends.failures import KernelError
-from beamfed.backends.passes import simplify
+from beamfed.backends.passes import count_uses, simplify
 from beamfed.backends.xla_ops import jax, lower
 from beamfed.backends.xla_segments import (
     FullBatches,
@@ -147,7 +147,7 @@ class _Program:
         made = (value for segment in segments for value in segment.function.results)
         slots = {value: slot for slot, value in enumerate([*function.parameters, *made])}
         self._results = [slots[value] for value in function.results]
-        readers = Counter(value for op in function.operations for value in op.inputs)
+        readers = count_uses(function)
         self._steps: list[tuple[_Step, list[int], list[int]]] = []
         for at, segment in enumerate(segments):
             later = (value for rest in segments[at + 1 :] for value in rest.function.parameters)

@@ -23,7 +23,8 @@ from beamfed.records.tensors import STRING
 
 # ForEachClient stands for a convolution or a pooling.
 _CONVOLUTIONS = {*convolution.CONV, *convolution.DEPTHWISE, FOR_EACH_CLIENT}
-# A segment with no products is left to NumPy if its largest array has fewer elements than this.
+# In a function with products, a segment that has none is left to NumPy if each of its inputs and
+# results has fewer elements than this.
 _LIGHT_ON_CPU, _LIGHT_BESIDE_DEVICE = 1 << 18, 1 << 12
 # Maps each sequence of batches to the type of a full batch in it.
 FullBatches: TypeAlias = Mapping[Output, TensorType]

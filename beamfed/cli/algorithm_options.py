@@ -111,8 +111,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "The optimizer that the clients train with.  [default: sgd]",
     },
     "--client-lr": _number(
-        "The clients' learning rate.  [default: 0.1; for lstm, 1; for adam, "
-        f"{_ADAM_RATE}; for regression, a damped rate that depends on the data]"
+        "The clients' learning rate.  [default: 0.1; for lstm, 1, which is damped on sound; for "
+        f"adam, {_ADAM_RATE}; for regression, a damped rate that depends on the data]"
     ),
     "--client-momentum": _number(
         "The momentum of the clients' optimizer. No velocity carries over between "

@@ -71,8 +71,8 @@ def command(explain: bool, as_json: bool, **given: Any) -> None:
     from beamfed.records import files
     from beamfed.report.page import write_report
     from beamfed.workflows.comparing.running import run_study
-    from beamfed.workflows.comparing.study import PAGE, RESULTS, TABLE
-    from beamfed.workflows.study_folder import RUNS
+    from beamfed.workflows.comparing.study import PAGE, TABLE
+    from beamfed.workflows.study_folder import RESULTS, RUNS
 
     with users_mistakes():
         spec = spec_from(**given)

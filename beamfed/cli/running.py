@@ -90,8 +90,8 @@ def default_out(sources: Sequence[str]) -> str:
 def run_and_show(make_spec: Callable[[], RunSpec], explain: bool, as_json: bool) -> None:
     """Executes a run and prints its outcome, or with `explain` only prints its plan.
 
-    The spec is made here because making it imports much of the library, which is quicker to
-    import all at once beforehand.
+    It takes a function that makes the spec, because making one imports much of the library. Those
+    imports are quicker if `importing_quickly` does them all first.
     """
     with importing_quickly():
         from beamfed.records import files

@@ -295,7 +295,8 @@ def load(
       date_order: `dmy` or `mdy`, for a file that does not show what `01/02/2024` means.
       encoding: The encoding of text files that are not in UTF-8, UTF-16 or Windows-1252.
       split_name: The split of a TensorFlow Federated database, or the sheet of a workbook, to
-        read. By default it is `train`, or `test` for test data.
+        read. By default it is `train`, or `test` for test data. A workbook with no such sheet
+        gives its first.
       path: A pattern such as `{client}/{label}/*.png`, which makes each matching picture or sound
         file of a folder a row. The pattern's fields become columns, and the file's content
         becomes the column `image` or `audio`.

@@ -7,7 +7,8 @@ ROW_BYTES = 64 * 2**20
 NESTING = 50  # lists and objects inside one another; Arrow and NumPy both stop at 64
 CLIENT_BYTES = 4 * 2**30
 CLIENTS_IN_A_SPLIT = 100_000_000
-DISTINCT_VALUES = 10_000  # that are counted in a column, which also limits the classes
+# At most this many distinct values are counted in a column, so it also limits the classes.
+DISTINCT_VALUES = 10_000
 MEDIA_FILE_BYTES = 2**30
 PICTURE_SIDE = 4096  # in pixels, of a picture as it is stored
 CLIP_SECONDS = 600

@@ -147,8 +147,8 @@ def _no_statistics(column: Column) -> ColumnSummary:
 def check_size(column: Column) -> None:
     """Raises an error if the column's numbers are too large to standardize.
 
-    An array must also fit in float32, because it reaches the model unscaled. A single number need
-    not, because it can be standardized first.
+    An array must also fit in float32, because it is converted to float32 before it is scaled. A
+    single number need not, because it can be standardized first.
     """
     summary = column.summary
     overflows = column.shape and max(-summary.min, summary.max) > float(np.finfo(np.float32).max)

@@ -90,7 +90,8 @@ class Net:
     def statistic(self, name: str, init: Value) -> Value:
         """Returns a value that the model sets itself with `update`, such as a running mean.
 
-        The value starts as `init`, and is averaged over the clients after each round.
+        The value starts as `init`, and is averaged over the clients after each round, unless each
+        client keeps its own. A private run leaves the server's value as it is.
         """
         return self._get(name, None, init, Role.STATISTIC)
 

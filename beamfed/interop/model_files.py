@@ -22,6 +22,8 @@ from beamfed.interop.saved import SavedModel
 from beamfed.interop.trainable import as_model
 from beamfed.records import files, ownership
 
+MODEL_SUFFIXES = (".tflite", ".onnx", ".npz")
+
 
 def export_model(saved: SavedModel, path: files.PathLike) -> tuple[list[str], bool]:
     """Writes the model, and its metadata beside it as `<path>.json`.
@@ -57,7 +59,7 @@ def _holds(path: str, content: bytes) -> bool:
 
 
 def check_suffix(path: files.PathLike) -> None:
-    if _suffix(os.fspath(path)) not in (".tflite", ".onnx", ".npz"):
+    if _suffix(os.fspath(path)) not in MODEL_SUFFIXES:
         raise InputError(
             f"The name {path} does not tell the format. End it in .tflite, .onnx or .npz."
         )

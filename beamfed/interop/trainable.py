@@ -23,8 +23,9 @@ _RESHAPES = ("Identity", "Reshape", "Squeeze", "ExpandDims")
 def as_model(saved: SavedModel, source: str, frozen: Collection[str] = ()) -> ImportedModel:
     """Returns a model that starts from the saved weights, gives logits and takes any batch size.
 
-    If the graph has several inputs, or one input of integers, each input takes the column of the
-    same name.
+    If the graph has several inputs, each takes the column of the same name. A single input of
+    integers takes the integer column of its name, or the only column if that holds integers.
+    Otherwise the model takes the features as one tensor.
 
     Args:
       source: The file's name, for error messages.

@@ -303,7 +303,8 @@ def fedavg(
       epochs: The number of passes that a client makes over its rows in a round.
       batch_size: The number of rows in one step, or 0 for all of a client's rows.
       weighting: How updates are weighted in the mean: `examples`, by the clients' numbers of rows,
-        or `uniform`. The default is `examples`, but privacy and secure sums imply `uniform`.
+        or `uniform`. The default is `examples`, or `uniform` with SCAFFOLD and FedBuff. Privacy,
+        secure sums and robust rules always count clients equally.
       dropout: The probability that a client of the cohort fails to report.
       freeze: Name patterns of the weights that must not change.
       train_only: Name patterns of the only weights that may change, such as `["*lora*"]`.

@@ -88,7 +88,7 @@ class _Watched(Aggregator):
 
 
 def _is_finite(tensors: Any) -> Value:
-    """Returns whether the tensors' norm is finite, which is also how a client gets dropped."""
+    """Returns whether the tensors' norm is finite. A client is dropped if it fails this test."""
     floats = (ops.cast(x, np.float32) for x in tree.leaves(tensors) if x.dtype.kind == "f")
     return ops.isfinite(sum((ops.square(x).sum() for x in floats), np.float32(0)))
 

@@ -23,7 +23,7 @@ _LEAST_NOISE = 0.1
 _TINY_DELTA = 1e-9
 _RENYI_ORDERS = (*range(2, 64), 96, 128, 192, 256, 384, 512, 1024)
 _STEPS_OF_A_CURVE = 4000
-# The largest noise multiplier. One below its inverse gives practically no privacy.
+# The largest noise multiplier. A multiplier below 1 / MOST_NOISE gives practically no privacy.
 MOST_NOISE = 1e6
 
 

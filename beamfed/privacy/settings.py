@@ -24,6 +24,7 @@ class Privacy:
         this one starts from.
       noise_multiplier: The standard deviation of the noise, as a multiple of the clip.
       delta: The default is 1e-5, or 0.1 divided by the number of training clients if that is less.
+        A run that continues an earlier run's ledger takes that ledger's delta by default.
       clip: The norm to which updates are clipped. The default is 1, unless an aggregator clips.
       public_statistics: Declares that the columns' statistics, categories and label names are not
         secret, so that they are measured without noise.

@@ -35,7 +35,7 @@ _READ_BYTES = 1 << 22
 
 
 class Grouping(NamedTuple):
-    """The usual and the largest number of groups that a cohort is divided into."""
+    """The largest and the usual number of groups that a cohort is divided into."""
 
     most: int
     usual: int = 32

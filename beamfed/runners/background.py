@@ -115,7 +115,7 @@ class BackgroundJob:
         if self._is_alive():
             (self._folder / "cancelled").touch()
             with contextlib.suppress(ProcessLookupError):
-                # SIGKILL is safe, because a job's writes are atomic.
+                # SIGKILL is safe: a job's writes are atomic, or are repaired on resuming.
                 os.killpg(int((self._folder / "process").read_text()), signal.SIGKILL)
         return True
 

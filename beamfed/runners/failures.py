@@ -60,7 +60,7 @@ def located(where: str = "") -> Iterator[None]:
 
 @contextlib.contextmanager
 def reporting(where: str = "") -> Iterator[None]:
-    """Does as `located`, and puts the message in an envelope for beamfed's driver to open."""
+    """Works like `located`, and also puts the message in an envelope for the driver to open."""
     try:
         with located(where):
             yield

@@ -40,7 +40,8 @@ _log = logging.getLogger(__name__)
 def claimed(out: files.PathLike, beam_flags: Sequence[str] = ()) -> Iterator[RunDirectory]:
     """Locks the run's folder for a driver, and yields the existing run or a new one.
 
-    If the block refuses its input before the run has a manifest, whatever it added is deleted.
+    If the block raises anything but a `JobError` before the run has a manifest, whatever it added
+    is deleted.
     """
     path = files.absolute(out)
     before = set(files.list_names(path))

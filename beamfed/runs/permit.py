@@ -122,7 +122,7 @@ class Permit:
     def working(self, where: str = "") -> Iterator[None]:
         """Wraps a worker's step.
 
-        An error goes to the driver, or to `status.json` if there is none.
+        An error goes to the driver. If the run has no driver, it is recorded in `status.json`.
         """
         if self.keeper == "driver":
             with reporting(where):

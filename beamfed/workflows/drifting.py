@@ -101,8 +101,8 @@ def _new_columns(spec: TrainSpec, old: Profile, new: Profile) -> Iterator[Compar
 def _far_dates(store: Store, features: Features) -> Iterator[Comparison]:
     """Yields the date columns that have left the model's scale.
 
-    They are compared with the model and not with the earlier run's data, because a timestamp moves
-    only a little each night.
+    They are compared with the model's scale and not with the earlier run's data, because a
+    timestamp moves only a little from one run of a series to the next.
     """
     for date, column in other_data.far_dates(store, features):
         before = scale_in_words(date.mean, date.deviation, date=True)

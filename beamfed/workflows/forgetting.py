@@ -24,6 +24,7 @@ from beamfed.runs.stored import RunView
 from beamfed.runs.submitted import SUBMITTED
 from beamfed.workflows import tables
 from beamfed.workflows.study_folder import is_study
+from beamfed.workflows.table_forgetting import drop_from_table
 
 _COPIES = ("data", "test-data")
 _OWN_FOLDERS = (*_COPIES, "clients", "events", "history", "keys", "records", "states")
@@ -107,7 +108,7 @@ def _forget_in_run(path: str, ids: Sequence[str], runner: Runner) -> dict[str, R
                 files.delete_tree(files.join(path, name))
             _clear_error(path, wanted)
         for table in _tables_in(path):
-            if (found := tables.drop_clients(table, wanted, _client_columns_of(path))) is None:
+            if (found := drop_from_table(table, wanted, _client_columns_of(path))) is None:
                 _log.warning("%s does not say whose rows it has, so it is left as it is.", table)
             removed[table] = Removed(found or [], 0)
         for name in files.list_names(records := files.join(path, "records")) if is_ours else ():

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from beamfed.errors import InputError
+from beamfed.interop.model_files import MODEL_SUFFIXES
 from beamfed.interop.saved import FILE_IN_RUN, SavedModel, to_npz
 from beamfed.privacy.ledger import spent
 from beamfed.privacy.statement import NO_GUARANTEE, guarantee, taken_as_public
@@ -19,7 +20,7 @@ from beamfed.runs.stored import RunView, stored
 
 def is_model_file(path: files.PathLike) -> bool:
     """Returns whether `path` is named like a model file and is not a run's folder."""
-    return str(path).lower().endswith((".tflite", ".onnx", ".npz")) and not is_run(path)
+    return str(path).lower().endswith(MODEL_SUFFIXES) and not is_run(path)
 
 
 def write_model(run: RunView, permit: Permit) -> None:

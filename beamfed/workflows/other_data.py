@@ -102,7 +102,7 @@ def warn_of_new_values(category: Category, counts: Mapping[str, int]) -> None:
 
 
 def far_dates(store: Store, features: Features) -> Iterator[tuple[Number, Column]]:
-    """Yields each of the model's dates that the store's have left far behind, with its column."""
+    """Yields the encoding and the column of each date whose mean is far from that of training."""
     for date in features.encodings:
         if isinstance(date, Number) and (column := store.column(date.column)).is_date:
             has_values = column.summary.missing < store.examples

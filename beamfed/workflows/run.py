@@ -70,7 +70,8 @@ class Run(RunView):
           round: The number of a round whose state the run has kept, or `best`. By default the last.
           require: Conditions that must hold, such as `test/accuracy>=0.9`.
           no_worse_than: A run, or `latest:PATTERN`, whose model this one must match or beat. Both
-            models are measured on the same data.
+            models are measured on the same data. With several labels this must hold for each, but
+            with `epsilon` only the main metric is compared.
           tolerance: By how much the accuracy or the error may be worse than that run's.
           test: Data to measure on, in place of the data that the run was tested on.
           public_test: Declares that the test data is no secret. A private run needs this or

@@ -1,12 +1,10 @@
-"""Writes tables of results as CSV or Parquet, a block at a time, and removes clients from them."""
+"""Writes tables of results as CSV or Parquet, a block at a time."""
 
 import contextlib
-import csv
 import functools
-import itertools
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 import pyarrow as pa
@@ -14,9 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from beamfed.data import client_ids
 from beamfed.data.dataset import Dataset, files_of
-from beamfed.data.names import fold
 from beamfed.errors import InputError
 from beamfed.records import files, ownership
 
@@ -49,6 +45,11 @@ def is_table_name(path: str) -> bool:
     return _suffix(path) in (*_DELIMITERS, ".parquet")
 
 
+def delimiter_of(path: str) -> str | None:
+    """Returns the delimiter that a table's name asks for, or None for Parquet."""
+    return _DELIMITERS.get(_suffix(path))
+
+
 def is_results(path: str) -> bool:
     with files.open_read(path) as stream:
         return _has_results(path, stream)
@@ -59,7 +60,7 @@ def _has_results(path: str, stream: IO[bytes]) -> bool:
 
     A table has no place for a mark of ownership, so its header must be exactly one that we write.
     """
-    if delimiter := _DELIMITERS.get(_suffix(path)):
+    if delimiter := delimiter_of(path):
         header = stream.readline(_HEADER_BYTES).decode(errors="replace").replace(delimiter, ",")
     else:
         try:
@@ -74,7 +75,7 @@ def _has_results(path: str, stream: IO[bytes]) -> bool:
 
 def write_table(path: str, blocks: Iterable[pa.Table]) -> int:
     """Writes the whole file or none of it, and returns its number of rows."""
-    delimiter, rows, writer = _DELIMITERS.get(_suffix(path)), 0, None
+    delimiter, rows, writer = delimiter_of(path), 0, None
     with files.open_atomic(path) as stream, contextlib.ExitStack() as stack:
         for block in _joined(blocks):
             if writer is None:
@@ -91,66 +92,6 @@ def write_table(path: str, blocks: Iterable[pa.Table]) -> int:
             writer.write_table(block)
             rows += len(block)
     return rows
-
-
-def drop_clients(path: str, ids: Collection[str], naming: Sequence[str]) -> list[str] | None:
-    """Removes these clients' rows from a table of results, and returns the ids that it had.
-
-    The ids are in the columns `naming`, or else in the column `client`. The result is None if the
-    table has neither.
-    """
-    delimiter = _DELIMITERS.get(_suffix(path))
-    table = _read_as_text(path, delimiter) if delimiter else _read_parquet(path)
-    columns = {fold(name): table[name] for name in table.column_names}
-    names = next((n for n in (naming, ["client"]) if n and set(map(fold, n)) <= set(columns)), None)
-    if names is None:
-        return None
-    cells = [columns[fold(name)].cast(pa.string()).combine_chunks() for name in names]
-    owners = client_ids.join(list(map(_unescape_formulas, cells)) if delimiter else cells)
-    is_theirs = pc.is_in(owners, pa.array(list(ids), pa.string()))
-    if not is_theirs.true_count:
-        return []
-    with files.open_atomic(path) as stream:
-        if delimiter:
-            stream.writelines(itertools.compress(_lines(path), [1, *pc.invert(is_theirs).tolist()]))
-        else:
-            pyarrow.parquet.write_table(table.filter(pc.invert(is_theirs)), stream)
-    return list(owners.filter(is_theirs).unique().to_pylist())
-
-
-def _read_parquet(path: str) -> pa.Table:
-    with files.open_read(path) as stream:
-        return pyarrow.parquet.read_table(stream)
-
-
-def _read_as_text(path: str, delimiter: str) -> pa.Table:
-    names = next(csv.reader([next(_lines(path)).decode()], delimiter=delimiter))
-    with files.open_read(path) as stream:
-        return pyarrow.csv.read_csv(
-            stream,
-            parse_options=pyarrow.csv.ParseOptions(
-                delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
-            ),
-            convert_options=pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string())
-            ),
-        )
-
-
-def _lines(path: str) -> Iterator[bytes]:
-    """Yields the header and each row as they are written. A quoted cell may have line breaks."""
-    row = b""
-    with files.open_read(path) as stream:
-        for line in stream:
-            if (row := row + line).count(b'"') % 2 == 0:
-                yield row
-                row = b""
-
-
-def _unescape_formulas(texts: pa.Array) -> pa.Array:
-    """Undoes `_escape_formulas`."""
-    rest = pc.utf8_slice_codeunits(texts, 1)
-    return pc.if_else(pc.equal(_escape_formulas(rest), texts), rest, texts)
 
 
 def _joined(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -178,6 +119,12 @@ def _escape_formulas(texts: pa.Array) -> pa.Array:
         pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _NUMBER)
     )
     return pc.if_else(is_formula, pc.binary_join_element_wise("'", texts, ""), texts)
+
+
+def unescape_formulas(texts: pa.Array) -> pa.Array:
+    """Undoes `_escape_formulas`."""
+    rest = pc.utf8_slice_codeunits(texts, 1)
+    return pc.if_else(pc.equal(_escape_formulas(rest), texts), rest, texts)
 
 
 def _suffix(path: str) -> str:

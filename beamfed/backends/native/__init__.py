@@ -45,7 +45,8 @@ def backend_with(kernels: str, backend: str) -> str:
         raise InputError(
             f"This run computes with the kernels {kernels}, and beamfed on this machine has "
             f"{installed}, which would give other bits. Install the same beamfed here, which "
-            "needs Linux, x86-64 and a C compiler. Or start a new run with BEAMFED_KERNELS=numpy "
-            "in the environment, and with `init_from` to keep what this one has learnt."
+            "needs Linux, an x86-64 processor with AVX2, and a C compiler. Or start a new run "
+            "with BEAMFED_KERNELS=numpy in the environment, and with `init_from` to keep what "
+            "this one has learnt."
         )
     return "native"

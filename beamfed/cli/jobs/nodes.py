@@ -35,13 +35,13 @@ class Node:
         raise InputError(f"{self.file}, line {self.line}: {message}") from None
 
     def mapping(self, what: str) -> "dict[str, Node]":
-        """Returns this value as a mapping. `what` names the value in the error if it is none."""
+        """Returns this value as a mapping, or refuses it. `what` names it in the error."""
         if not isinstance(self.value, dict | None):
             self.refuse(f"{what} takes keys with values, as in {{key: value}}.")
         return self.value or {}
 
     def text(self, key: str) -> str:
-        """Returns this value as one text. `key` names the value in the error if it is none."""
+        """Returns this value as one text, or refuses it. `key` names it in the error."""
         if self.value is None:
             self.refuse(
                 f"{quote(key)} has no value. Give one, or leave the key out. A text such as "

@@ -18,7 +18,7 @@ _WORD = re.compile(r"[^\W_]+|.", re.DOTALL)
 
 
 def read_ids(path: files.PathLike, encoding: str | None) -> list[str]:
-    """Reads one id from each line. Spaces around an id are dropped, unless it is in quotes."""
+    """Reads one id from each line. Spaces around an id are dropped, except in double quotes."""
     name, ids = os.fspath(path), list[str]()
     check_scheme(name)
     if os.path.isdir(name) or not files.exists(files.absolute(name)):

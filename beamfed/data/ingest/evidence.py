@@ -45,7 +45,7 @@ class Evidence:
     # Each shape of a row's value, with the first place that has it; the key None means ragged
     # lists.
     shapes: dict[tuple[int, ...] | None, str] = field(default_factory=dict)
-    # Of the values that came as numbers, and not as text.
+    # The types of the values that came as numbers, and not as text.
     dtypes: set[DType] = field(default_factory=set)
     dates: bool = False
     items: int = 0  # how many values came as numbers, alone or in lists

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from beamfed.data.ingest.evidence import Evidence
-from beamfed.data.ingest.survey import Survey
+from beamfed.data.ingest.stored_types import has_gaps
+from beamfed.data.ingest.survey import Sightings, Survey
 from beamfed.data.names import listing
 from beamfed.data.rows import Request
 from beamfed.data.settings import is_used
@@ -25,7 +26,8 @@ def stored_columns(
 ) -> dict[str, dict[int, str]]:
     """Returns the store's columns in order, each with its name in every part that has it.
 
-    Raises InputError if a part lacks one of them, or has a used column that the store lacks.
+    Raises InputError if a part lacks one of them, or has a used column that the store lacks. A part
+    whose rows may omit columns, as in JSON, may lack any.
     """
     stored = request.like or {}
     for part, survey in enumerate(surveys):
@@ -49,7 +51,7 @@ def stored_columns(
 def stored_dtype(
     column: Column,
     dtype: DType,
-    seen: Sequence[tuple[Survey, Evidence]],
+    seen: Sightings,
     readings: Sequence[str | None],
     surveys: Sequence[Survey],
 ) -> DType:
@@ -58,15 +60,14 @@ def stored_dtype(
     It is the store's type, except that whole numbers become float64 if a value is missing.
     """
     if column.shape and dtype == np.uint8 and column.dtype != np.uint8:
-        return dtype  # only uint8 is scaled for a model, so `schema.py` refuses this change of type
-    has_gaps = sum(e.present for _, e in seen) < sum(survey.rows for survey in surveys)
-    has_gaps |= any(evidence.gaps for _, evidence in seen)
+        return dtype  # only uint8 is scaled for a model, so `type_and_shape` refuses this change
+    gaps = has_gaps(seen, sum(survey.rows for survey in surveys))
     causes = [
         f"{survey.name}{cause}"
         for (survey, evidence), reading in zip(seen, readings, strict=True)
         if (cause := _misfit(column, evidence, reading))
     ]
-    if has_gaps and column.shape and column.dtype.kind != "f":
+    if gaps and column.shape and column.dtype.kind != "f":
         places = (f"{survey.name}, {e.first_gap}" for survey, e in seen if e.first_gap)
         causes.append(f"{next(places, 'A row')} lacks a value")
     if causes:
@@ -75,7 +76,7 @@ def stored_dtype(
             f"{causes[0]} in column {column.name!r}, which holds {holds} in the store. "
             f"Mend the file, {_REBUILD}."
         )
-    return np.dtype(np.float64) if has_gaps and column.dtype.kind != "f" else column.dtype
+    return np.dtype(np.float64) if gaps and column.dtype.kind != "f" else column.dtype
 
 
 def _misfit(column: Column, evidence: Evidence, reading: str | None) -> str | None:

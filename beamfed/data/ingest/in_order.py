@@ -13,7 +13,8 @@ from beamfed.errors import InputError
 from beamfed.records.tensors import Array
 
 Block = dict[str, Array]
-_BYTES_KEPT = 2**27  # of tidy rows are kept from the survey; the rest are read a second time
+# The survey keeps up to this many bytes of tidy rows. Parts that do not fit are read again.
+_BYTES_KEPT = 2**27
 
 
 class Reader:

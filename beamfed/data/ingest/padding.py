@@ -19,9 +19,8 @@ from beamfed.graph.scope import hash_text
 from beamfed.records.tensors import Array
 
 _EXACT = 2**53
-# In a column of more values than the first number, padding may multiply the size by at most the
-# second.
-_ALWAYS_ALLOWED, _MOST_GROWTH = 2**25, 20
+_ALWAYS_ALLOWED = 2**25  # A padded column may always have this many values.
+_MOST_GROWTH = 20  # Beyond that, padding may multiply its size by at most this.
 
 
 def longest(seen: Sequence[Evidence]) -> tuple[int, ...] | None:

@@ -27,7 +27,7 @@ def common_dtype(seen: Sightings, readings: Sequence[str | None], rows: int) -> 
             number = np.int64 if evidence.fits[reading].whole else np.float64
             dtypes.add(np.dtype(bool if reading == "truth" else number))
     dtype: DType = np.result_type(*sorted(dtypes, key=str)) if dtypes else _FLOAT
-    return _FLOAT if dtype.kind != "f" and _has_gaps(seen, rows) else dtype
+    return _FLOAT if dtype.kind != "f" and has_gaps(seen, rows) else dtype
 
 
 def type_and_shape(
@@ -80,7 +80,7 @@ def type_and_shape(
         return like.dtype, like.shape
     if (
         like.dtype.kind != "f"
-        and not _has_gaps(seen, rows)
+        and not has_gaps(seen, rows)
         and _holds_all_values(like.dtype, dtype, seen)
     ):
         return like.dtype, like.shape
@@ -149,7 +149,7 @@ def check_stays_uint8(name: str, dtype: DType, seen: Sightings) -> None:
         )
 
 
-def _has_gaps(seen: Sightings, rows: int) -> bool:
+def has_gaps(seen: Sightings, rows: int) -> bool:
     return sum(e.present for _, e in seen) < rows or any(e.gaps for _, e in seen)
 
 

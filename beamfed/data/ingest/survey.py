@@ -57,7 +57,7 @@ class Survey:
     first_skips: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     decoded: dict[str, Seen] = field(default_factory=dict)  # the columns of pictures or sound
-    # Of the columns that a source store had already decoded.
+    # For each column that a source store had already decoded, how it did so.
     preparations: dict[str, str] = field(default_factory=dict)
 
 

@@ -83,7 +83,10 @@ def random_key(purpose: str = "") -> Value:
 
 
 def fold_in(key: Value, data: Value) -> Value:
-    """Derives a new key from a key and an integer or text. Other data gives an unrelated key."""
+    """Derives a new key from a key and an integer or text.
+
+    Two different values of `data` give unrelated keys.
+    """
     if isinstance(data, str):
         data = np.uint64(hash_text(data))
     elif canonical_dtype(rules.as_value(data).dtype) == STRING:

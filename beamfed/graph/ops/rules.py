@@ -119,8 +119,8 @@ def as_indices(given: Any) -> Value:
 def promote(*operands: Any, at_least_float: bool = False) -> list[Value]:
     """Casts the operands to one dtype, which is a float if `at_least_float` is set.
 
-    Python numbers take the dtype of the other operands. Integers that are combined with floats take
-    the floats' dtype, and do not widen it.
+    Python numbers take the dtype of the other operands, except that a Python float among integers
+    gives float32. Integers that are combined with floats take the floats' dtype, without widening.
     """
     weak = [type(x) in (bool, int, float) for x in operands]
     values = [x if is_weak else as_value(x) for x, is_weak in zip(operands, weak, strict=True)]

@@ -14,8 +14,7 @@ from beamfed.records import files, ownership
 from beamfed.terminal import json_text, show, table_lines
 from beamfed.workflows import study_folder, tables
 from beamfed.workflows.comparing import wording
-from beamfed.workflows.study_folder import RESULTS as RESULTS
-from beamfed.workflows.study_folder import RUNS, SCORES, STORES
+from beamfed.workflows.study_folder import RESULTS, RUNS, SCORES, STORES
 
 TABLE, PAGE = "table.csv", "report.html"
 _VERSION = 1

@@ -184,8 +184,8 @@ def _of_baselines(rows: Sequence[Row]) -> Iterator[str]:
     yield (
         f"In {pooled['name']}, one model trains on all the clients' examples, and sees as many in "
         f"a round as a whole cohort does. In {local['name']}, each client trains a model of its "
-        f"own, with as much training as it would do in {counted(local['turns'], 'round')} of the "
-        "federation."
+        f"own, with as much training as it would do by taking part in "
+        f"{counted(local['turns'], 'round')} of the federation."
     )
     if pooled["tries"] > 1:
         chose = (
