@@ -3,6 +3,7 @@
 import math
 import operator
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,8 +40,11 @@ class Condition:
             f"'test/accuracy>=0.9', not {quote(str(text))}. In a shell it needs the quotes."
         )
 
-    def check(self, value: Any) -> dict[str, Any]:
-        """Returns the condition with its verdict, as JSON. An absent or non-finite value fails."""
+    def check(self, value: Any, interval: Sequence[float] | None = None) -> dict[str, Any]:
+        """Returns the condition with its verdict, as JSON. An absent or non-finite value fails.
+
+        A value that has noise comes with its 95% `interval`, which does not change the verdict.
+        """
         is_number = isinstance(value, int | float) and math.isfinite(value)
         return {
             "metric": self.metric,
@@ -48,6 +52,7 @@ class Condition:
             "bound": self.bound,
             **({"source": self.source} if self.source else {}),
             "value": value if is_number else None,
+            **({"interval": list(interval)} if interval else {}),
             "holds": is_number and _RELATIONS[self.relation](value, self.bound),
         }
 
@@ -60,4 +65,10 @@ def describe(checked: dict[str, Any]) -> str:
     found = "has no finite value" if value is None else f"is {value:.{digits}g}"
     source = f" ({checked['source']})" if "source" in checked else ""
     wanted = f"{checked['relation']} {bound:.{digits}g}{source}"
-    return f"{checked['metric']} {found}, and must be {wanted}."
+    doubt = ""
+    if "interval" in checked:
+        low, high = checked["interval"]
+        found += f" with noise (95% interval {low:.4g} to {high:.4g})"
+        if low < bound < high:
+            doubt = " The noise may have decided this."
+    return f"{checked['metric']} {found}, and must be {wanted}.{doubt}"

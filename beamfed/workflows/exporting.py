@@ -213,7 +213,7 @@ def _required(
         if condition.metric not in known and not is_absent_side:
             hint = suggest(condition.metric, known) or f" It has: {listing(sorted(known), 20)}."
             raise InputError(f"{run.path} has no metric {quote(condition.metric)}.{hint}")
-    return [condition.check(found.get(condition.metric)) for condition in required]
+    return [c.check(found.get(c.metric), scores.interval(state, c.metric)) for c in required]
 
 
 def _compared(state: RunView, spec: ExportSpec, scores: Scores) -> list[dict[str, Any]]:
@@ -238,7 +238,8 @@ def _compared(state: RunView, spec: ExportSpec, scores: Scores) -> list[dict[str
         condition = Condition(
             metric, ">=" if sign > 0 else "<=", bound - sign * spec.tolerance, source
         )
-        verdicts.append(condition.check(scores.measured(state).get(metric)))
+        value = scores.measured(state).get(metric)
+        verdicts.append(condition.check(value, scores.interval(state, metric)))
     return verdicts
 
 

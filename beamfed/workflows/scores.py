@@ -52,6 +52,7 @@ class Scores:
         self._run, self._beam_flags, self._runner = run, beam_flags, Runner(beam_flags)
         self._test = None if test is None else _read_like_training(test, run)
         self._measured: dict[tuple[str, int], dict[str, Any]] = {}
+        self._intervals: dict[tuple[str, int, str], list[float]] = {}
 
     @property
     def has_data(self) -> bool:
@@ -83,6 +84,10 @@ class Scores:
         if (key := (state.path, state.round)) not in self._measured:
             self._measured[key] = {TEST + name: x for name, x in self._measure(state).items()}
         return self._measured[key]
+
+    def interval(self, state: RunView, metric: str) -> list[float] | None:
+        """Returns the 95% interval of a metric that was measured with noise, and otherwise None."""
+        return self._intervals.get((state.path, state.round, metric))
 
     def _measure(self, state: RunView) -> dict[str, Any]:
         if self._test:
@@ -160,7 +165,10 @@ class PrivateScores(Scores):
                 ):
                     out.write(json.dumps(found).encode())
         with files.open_read(kept) as stream:
-            return {k: x for k, x in json.load(stream).items() if isinstance(x, float)}
+            found = json.load(stream)
+        for metric, ends in found["intervals"].items():
+            self._intervals[state.path, state.round, TEST + metric] = ends
+        return {metric: x for metric, x in found.items() if isinstance(x, float)}
 
     def _paid(self, store: Store) -> Allowance:
         if self._allowance is None:

@@ -136,6 +136,22 @@ def test_more_rounds_evaluations_gates_and_answers_are_all_charged(train, store,
     assert described["privacy"]["gate"]["epsilon"] == 1
 
 
+def test_a_private_gate_says_that_its_figure_has_noise_and_how_much(train, cli, tmp_path):  # noqa: F811
+    train(f"{DECLARED} --noise-multiplier 2 --cohort 22 --rounds 1")
+
+    def gate(condition, *more):
+        words = ("export", tmp_path / "run", tmp_path / "m.npz", "--epsilon", 20, *more)
+        return cli(*words, "--require", condition)
+
+    [checked] = gate("test/accuracy>=-1", "--json").json["conditions"]
+    low, high = checked["interval"]
+    assert 0 <= low <= checked["value"] <= high <= 1 and low < high
+    clear, close = gate("test/accuracy>=-1"), gate(f"test/accuracy=={low + (high - low) / 7}")
+    assert f"with noise (95% interval {low:.4g} to {high:.4g})" in clear.out
+    assert "may have decided" not in clear.out
+    assert close.status == 3 and "The noise may have decided this." in close.err
+
+
 def test_a_link_is_the_same_budget_and_a_charge_leaves_it_open_to_its_other_users(tmp_path):
     bf.budget(path := tmp_path / "b", epsilon=1)
     path.chmod(0o666)
