@@ -72,8 +72,10 @@ def command(run: str, as_json: bool, **given: Any) -> None:
     from beamfed.runs.stored import RunView
     from beamfed.workflows.conditions import describe
     from beamfed.workflows.exporting import ExportSpec, export
+    from beamfed.workflows.study_folder import refuse_study
 
     spec = ExportSpec(**given)
+    refuse_study(run)
     exported = export(RunView(run), spec)
     if as_json:
         print_json({name: value for name, value in exported._asdict().items() if value})

@@ -6,8 +6,8 @@ from beamfed.cli.common import BeamCommand, example, json_option, print_json
 from beamfed.terminal import counted, show
 
 _MODELS = (
-    "Trained models are not changed. They may still reflect these clients, and so may any run "
-    "that starts from one."
+    "Trained models are not changed, except that a run drops these clients' personal models. A "
+    "shared model may still reflect these clients, and so may any run that starts from it."
 )
 
 
@@ -37,8 +37,9 @@ def command(
 ) -> None:
     """Remove clients from a store, or from a run's copy of its data.
 
-    PATH is the store or the run. Trained models and your own files are not changed. Flags that are
-    not listed here, such as --runner, are passed to Beam.
+    PATH is the store or the run. A run also drops these clients' personal models. Shared models and
+    your own files are not changed. Flags that are not listed here, such as --runner, are passed to
+    Beam.
     """
     from beamfed.workflows.forgetting import forget
 

@@ -23,6 +23,7 @@ def command(path: str, job: bool, as_json: bool) -> None:
     from beamfed.data.store import is_store
     from beamfed.privacy.budget import is_budget, open_budget
     from beamfed.runs.directory import is_run
+    from beamfed.workflows.study_folder import RESULTS, is_study
 
     names = files.list_names(path)
     if job:
@@ -39,7 +40,7 @@ def command(path: str, job: bool, as_json: bool) -> None:
         from beamfed.workflows.run import Run
 
         show_run(Run(path), path, as_json)
-    elif "study.json" in names:
+    elif RESULTS in names or (names and is_study(path)):
         from beamfed.workflows.comparing.study import Study
 
         study = Study(path)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from beamfed.data.names import listing
+from beamfed.data.names import listing, quote
 from beamfed.features import text
 from beamfed.features.integers import Ids, Integers
 from beamfed.graph import ops
@@ -106,7 +106,7 @@ class Category:
         return _one_hot(positions, len(self.values))
 
     def describe(self) -> str:
-        names = [value or "(missing)" for value in self.values]
+        names = [quote(value) if "," in value else value or "(missing)" for value in self.values]
         return f"category, one-hot of {len(names):,}: {listing(names, 4)}"
 
 

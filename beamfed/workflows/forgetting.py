@@ -40,7 +40,7 @@ def forget(
 ) -> dict[str, Any]:
     """Removes clients from a store, or from a run's data, clients' states and tables of results.
 
-    Trained models are not changed. If the process is killed, the same call finishes the work.
+    Shared models are not changed. If the process is killed, the same call finishes the work.
 
     Args:
       path: The folder of a store or a run.

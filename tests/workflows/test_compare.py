@@ -221,6 +221,7 @@ def test_a_study_in_place_of_a_run_is_refused_with_one_of_its_runs(study, file, 
     commands = [
         ["evaluate", study.path, file],
         ["predict", study.path, file, "--out", tmp_path / "p.csv"],
+        ["export", study.path, tmp_path / "m.npz"],
         ["wait", study.path],
         ["cancel", study.path],
         ["train", file, *FLAGS, "--init-from", study.path, "--out", tmp_path / "run"],
@@ -233,7 +234,7 @@ def test_a_study_in_place_of_a_run_is_refused_with_one_of_its_runs(study, file, 
         bf.forget(study.path, ["a"])
 
 
-def test_a_study_that_has_not_finished_says_how_to_finish_it(file, tmp_path):
+def test_a_study_that_has_not_finished_says_how_to_finish_it(file, cli, tmp_path):
     def interrupt(metrics):
         raise KeyboardInterrupt
 
@@ -242,6 +243,7 @@ def test_a_study_that_has_not_finished_says_how_to_finish_it(file, tmp_path):
     for use in (bf.Study, lambda path: bf.write_report(path, tmp_path / "page.html")):
         with pytest.raises(bf.InputError, match=r"has not finished.*repeat its `beamfed compare`"):
             use(tmp_path / "s")
+    assert "is a study that has not finished" in cli("inspect", tmp_path / "s").err
     with pytest.raises(bf.InputError, match="Name one of its runs"):
         bf.open_run(tmp_path / "s")
     with pytest.raises(bf.InputError, match="Remove the clients from the data, delete"):

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import signal
 
 import pytest
@@ -41,6 +43,24 @@ def test_a_job_that_cannot_hold_the_run_says_so_and_the_same_command_goes_on(
     assert waited.status == 1 and "has stopped after round 3 of 5" in waited.err
     assert cli(*detached).status == 0
     assert outcome(cli("wait", tmp_path / "run", "--json").json) == outcome(expected)
+
+
+def test_after_drift_stopped_a_job_the_advice_leads_to_a_run_on_the_mended_file(
+    cli, visits, tmp_path
+):
+    assert cli(*training(visits, tmp_path / "monday")).status == 0
+    day, out = write_visits(tmp_path / "day.csv", seed=1), tmp_path / "tuesday"
+    sound = day.read_text()
+    day.write_text(re.sub(r"(\.\d{4}),", r"\1e3,", sound))
+    detached = training(day, out, "--init-from", tmp_path / "monday", "--on-drift", "fail")
+    assert cli(*detached, "--detach").status == 0
+    assert cli("wait", out).status == 3
+    day.write_text(sound)
+    refused = cli(*detached, "--detach")
+    assert refused.status == 2 and f"Delete that copy, {out / 'data'}, and" in refused.err
+    shutil.rmtree(out / "data")
+    assert cli(*detached, "--detach").status == 0
+    assert cli("wait", out).status == 0
 
 
 def slow_job(cli, visits, tmp_path, monkeypatch, name):

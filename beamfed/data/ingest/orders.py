@@ -13,11 +13,12 @@ from beamfed.data.rows import Part, Request
 from beamfed.data.settings import label_columns
 from beamfed.data.store import Store
 from beamfed.errors import InputError
-from beamfed.records import files
+from beamfed.records import files, ownership
 from beamfed.terminal import counted
 
 _log = logging.getLogger(__name__)
 _RUN_MANIFEST = "run.tfrecord"  # a store beside this file is a run's own copy of its data
+_UNSTARTED_RUN = (ownership.MARK, "status.json")  # what a job leaves if it stops before round 1
 _BYTES_CHECKED_WHOLE = 2**22
 
 
@@ -36,10 +37,17 @@ def open_store(order: Order) -> Store:
     difference = origin.difference(store, order.request, order.parts)
     if difference is None:
         return store
-    if files.exists(files.join(os.path.dirname(order.folder), _RUN_MANIFEST)):
+    above = os.path.dirname(order.folder)
+    if files.exists(files.join(above, _RUN_MANIFEST)):
         raise InputError(
             f"The run {os.path.dirname(order.name)} began with other data than this: {difference}. "
             f"Choose another `out`, or give the run's own copy as the data: {order.name}"
+        )
+    if all(files.exists(files.join(above, name)) for name in _UNSTARTED_RUN):
+        raise InputError(
+            f"An earlier attempt at the run {os.path.dirname(order.name)} trained nothing, but "
+            f"left a copy of other data than this: {difference}. Delete that copy, {order.name}, "
+            "and repeat the command."
         )
     raise InputError(
         f"{order.name} holds another store: {difference}. Choose another `out`, or delete it. "
